@@ -1,4 +1,4 @@
-"""Decides which requests run, and whose tokens each pass computes."""
+"""The scheduler: it decides which requests run, and whose tokens each pass computes."""
 
 import contextlib
 import itertools
@@ -27,21 +27,28 @@ _FINISHES: tuple[Finish | None, ...] = (None, *get_args(Finish))
 
 
 class Batcher:
-    """Requests start in their order, once the batch and the pages have room for them. If the pages
-    run out, the latest one waits again, and later computes what was not kept.
+    """Call `add` for each request, and `step` until it `is_idle`.
 
-    `passes` may be the reason why the model has none. Then each request has a cache of its own, as
-    does one that grows too long for them, and they take turns.
+    Requests start in their order, once the batch and the pages have room for them. If the pages run
+    out, the latest request is preempted, and later recomputes what was not cached.
 
-    One thread makes all calls but `check`. The ranks of a tensor-parallel model all make the same.
+    If the model cannot use pages, `passes` is the reason why. Each request then has a KV cache of
+    its own, and their steps are interleaved. That also goes for a request that grows too long for
+    pages.
+
+    One thread must make all calls but `check`. The ranks of a tensor-parallel model must all make
+    the same calls.
     """
 
     def __init__(self, served: Served, sizes: Sizes, passes: PagedPasses | str) -> None:
         self.limits, self.adapters = sizes.limits, served.adapters
         self._served, self._sizes, self._passes = served, sizes, passes
         self._pool = PagePool(
-            *(sizes.padding_pages, sizes.all_pages, sizes.page_tokens),
-            *(sizes.most_idle_pages, sizes.most_states),
+            first=sizes.padding_pages,
+            end=sizes.all_pages,
+            size=sizes.page_tokens,
+            most_idle=sizes.most_idle_pages,
+            most_states=sizes.most_states,
         )
         self._prefixes = None if isinstance(passes, str) else Prefixes(passes, self._pool)
         self._longest_paged = 0 if isinstance(passes, str) else passes.layout.longest
@@ -50,8 +57,8 @@ class Batcher:
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # the earliest first
         self._prompts: list[Sequence] = []  # those of them that are not decoding yet
-        self._is_earliests_turn = False
-        self._prompt_tokens = 0  # since the last step of the others
+        self._is_earliest_next = False
+        self._prompt_tokens = 0  # prefilled since the last decoding step
         self._updates: list[Update] = []
         self._history = 0  # a checksum of all that was added and cancelled, which ranks compare
 
@@ -71,6 +78,7 @@ class Batcher:
         return Load(len(self._running), len(self._waiting), *(n * pool.size for n in pages))
 
     def check(self, request: Request) -> None:
+        """Raises `ValueError` for a request that could not be served. Any thread may call it."""
         prompt, context, vocabulary = request.prompt, self._sizes.context, self._served.vocabulary
         if not prompt:
             raise ValueError("the prompt is empty")
@@ -94,7 +102,7 @@ class Batcher:
             raise ValueError("top_logprobs must not be negative")
 
     def add(self, request: Request, *, shares_prefixes: bool = True) -> int:
-        """The ticket that its updates will have."""
+        """Queues a request, and returns the ticket that its updates will carry."""
         self.check(request)
         tokens, new, seed = list(request.prompt), request.max_new_tokens, request.seed
         most = self._sizes.context if new is None else len(tokens) + new
@@ -103,13 +111,13 @@ class Batcher:
         table = PageTable(self._pool, request.adapter if shares_prefixes else ticket)
         sequence = self._sequences[ticket] = Sequence(ticket, request, tokens, most, seed, table)
         self._waiting.append(sequence)
-        self._note(tokens, most, request.adapter, shares_prefixes)
+        self._add_to_history(tokens, most, request.adapter, shares_prefixes)
         return ticket
 
     def cancel(self, ticket: int) -> None:
         if (sequence := self._sequences.pop(ticket, None)) is None:
             return
-        self._note(ticket)
+        self._add_to_history(ticket)
         if sequence in self._running:
             self._stop(sequence)
         else:
@@ -126,12 +134,12 @@ class Batcher:
     def step(self) -> list[Update]:
         """Computes a chunk of one prompt, or else a token for each request that is decoding."""
         with self._in_call("step"):
-            self._take_round()
+            self._schedule()
         mark_step(self._served.device)
         updates, self._updates = self._updates, []
         return updates
 
-    def _note(self, *change: object) -> None:
+    def _add_to_history(self, *change: object) -> None:
         if self._served.group is not None:
             self._history = zlib.crc32(repr(change).encode(), self._history)
 
@@ -139,14 +147,14 @@ class Batcher:
         compared = {"the method": method, "the checksum of a batcher's requests": self._history}
         return self._served.ranks.in_call(compared)
 
-    def _take_round(self) -> None:
+    def _schedule(self) -> None:
         self._admit()
         is_any_decoding = len(self._running) > len(self._prompts)
-        has_turn = self._prompt_tokens < self._sizes.chunk_tokens or not is_any_decoding
-        if self._prompts and has_turn:
+        may_prefill = self._prompt_tokens < self._sizes.chunk_tokens or not is_any_decoding
+        if self._prompts and may_prefill:
             sequence = self._next_prompt()
-            with self._failing([sequence]):
-                self._take_prompt(sequence)
+            with self._failing_only([sequence]):
+                self._prefill(sequence)
         else:
             self._prompt_tokens = 0
             self._decode()
@@ -154,16 +162,18 @@ class Batcher:
     def _is_paged(self, sequence: Sequence) -> bool:
         return len(sequence.tokens) < self._longest_paged
 
-    def _lacking(self, sequence: Sequence) -> int:
-        """A cache of its own cannot wait again, so it counts at its full length from the start."""
+    def _pages_needed(self, sequence: Sequence) -> int:
+        """A request on its own cache cannot be preempted, so it reserves its full length."""
         is_paged = self._is_paged(sequence)
-        return sequence.table.lacking(len(sequence.tokens) if is_paged else sequence.most_tokens)
+        return sequence.table.pages_needed(
+            len(sequence.tokens) if is_paged else sequence.most_tokens
+        )
 
     def _admit(self) -> None:
         while self._waiting and len(self._running) < self._sizes.max_batch:
-            # Each that runs may soon need one more.
-            promised = sum(map(self._lacking, self._prompts)) + len(self._running)
-            if self._lacking(self._waiting[0]) + promised > self._pool.available:
+            # Each running request may soon need one more page.
+            promised = sum(map(self._pages_needed, self._prompts)) + len(self._running)
+            if self._pages_needed(self._waiting[0]) + promised > self._pool.available:
                 return
             self._running.append(sequence := self._waiting.popleft())
             self._prompts.append(sequence)
@@ -171,13 +181,13 @@ class Batcher:
                 sequence.table.grow(sequence.most_tokens)
 
     def _next_prompt(self) -> Sequence:
-        """The shortest, so that it waits for no long one's end, and the earliest in between."""
+        """Alternates between the shortest prompt and the earliest, so that neither starves."""
         shortest = min(self._prompts, key=lambda each: len(each.tokens) - each.computed)
-        chosen = self._prompts[0] if self._is_earliests_turn else shortest
-        self._is_earliests_turn = chosen is not self._prompts[0]
+        chosen = self._prompts[0] if self._is_earliest_next else shortest
+        self._is_earliest_next = chosen is not self._prompts[0]
         return chosen
 
-    def _take_prompt(self, sequence: Sequence) -> None:
+    def _prefill(self, sequence: Sequence) -> None:
         served, request, length = self._served, sequence.request, len(sequence.tokens)
         new_tokens = sequence.most_tokens - length
         if sequence.sampler is None:
@@ -185,9 +195,9 @@ class Batcher:
         if self._is_paged(sequence):
             assert self._prefixes is not None and not isinstance(self._passes, str)
             end = self._prefixes.next_chunk(sequence)
-            if not self._find_pages(sequence, end):
+            if not self._allocate_pages(sequence, end):
                 return
-            logits = self._passes.prompt(served, sequence, end)
+            logits = self._passes.prefill(served, sequence, end)
             self._count_pass(end - sequence.computed)
             sequence.computed = end
             self._prefixes.add(sequence)
@@ -204,28 +214,28 @@ class Batcher:
         self._choose([sequence], logits)
 
     def _count_pass(self, tokens: int) -> None:
-        """A short pass costs as much as a step, so the others wait for at most a batch of them."""
+        """A short prefill still costs a step's time, so it counts as a minimum of tokens."""
         self._prompt_tokens += max(tokens, self._sizes.chunk_tokens // self._sizes.max_batch)
 
     def _decode(self) -> None:
         for sequence in list(self._running):
             if sequence.is_decoding and sequence.own_cache is None:
                 if self._is_paged(sequence):
-                    self._find_pages(sequence, len(sequence.tokens))
+                    self._allocate_pages(sequence, len(sequence.tokens))
                 else:
-                    self._wait_again(sequence)
+                    self._preempt(sequence)
         by_adapter: dict[str | None, list[Sequence]] = {}
         for sequence in [each for each in self._running if each.is_decoding]:
             if sequence.own_cache is None:
                 by_adapter.setdefault(sequence.request.adapter, []).append(sequence)
                 continue
-            with self._failing([sequence]):
+            with self._failing_only([sequence]):
                 assert sequence.sampler is not None
                 with self._served.running(sequence.request.adapter):
                     logits = sequence.own_cache.next_logits(sequence.sampler.ids)
                 self._choose([sequence], logits)
         for sequences in by_adapter.values():
-            with self._failing(sequences):
+            with self._failing_only(sequences):
                 self._step_together(sequences)
 
     def _step_together(self, sequences: list[Sequence]) -> None:
@@ -236,17 +246,17 @@ class Batcher:
             self._prefixes.add(sequence)
         self._choose(sequences, logits)
 
-    def _find_pages(self, sequence: Sequence, tokens: int) -> bool:
-        """False if the sequence itself had to make room."""
-        while sequence.table.lacking(tokens) > self._pool.available:
+    def _allocate_pages(self, sequence: Sequence, tokens: int) -> bool:
+        """Preempts the latest requests as needed. False if that included this one."""
+        while sequence.table.pages_needed(tokens) > self._pool.available:
             latest = next(each for each in reversed(self._running) if each.own_cache is None)
-            self._wait_again(latest)
+            self._preempt(latest)
             if latest is sequence:
                 return False
         sequence.table.grow(tokens)
         return True
 
-    def _wait_again(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: Sequence) -> None:
         self._stop(sequence)
         self._waiting.appendleft(sequence)
 
@@ -265,8 +275,8 @@ class Batcher:
     def _choose(self, sequences: list[Sequence], logits: Tensor) -> None:
         samplers = [sequence.sampler for sequence in sequences if sequence.sampler is not None]
         ranks = self._served.ranks
-        tokens = ranks.as_on_first(choose_tokens(samplers, logits))
-        finishes = ranks.as_on_first(list(map(_accept, samplers, tokens)))
+        tokens = ranks.from_first_rank(choose_tokens(samplers, logits))
+        finishes = ranks.from_first_rank(list(map(_accept, samplers, tokens)))
         for row, finish in enumerate(finishes):
             sequence, token = sequences[row], cast(int, tokens[row])
             if isinstance(finish, Exception):
@@ -280,7 +290,7 @@ class Batcher:
                 self.cancel(sequence.ticket)
 
     @contextlib.contextmanager
-    def _failing(self, sequences: list[Sequence]) -> Iterator[None]:
+    def _failing_only(self, sequences: list[Sequence]) -> Iterator[None]:
         """An error ends these requests, and no others."""
         try:
             with self._served.ranks.together():
@@ -298,7 +308,7 @@ class Batcher:
 
 
 def _accept(sampler: Sampler, token: int | Exception) -> int | Exception:
-    """The index of the finish that the token brings."""
+    """Adds the token, and returns the index in `_FINISHES` that the ranks can exchange."""
     if isinstance(token, Exception):
         return token
     try:

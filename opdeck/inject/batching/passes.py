@@ -5,11 +5,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from opdeck.graphs.capture import lasting_tensors
+from opdeck.graphs.capture import persistent_tensors
 from opdeck.ops.paged_attention.functions import has_paged_kernel
 
 from .decoder import BatchDecoder
-from .heads import Inputs, LayerPages
+from .paged_kv import Inputs, LayerPages
 from .ranks import Ranks
 from .sequences import Sequence
 from .served import Layout, Served
@@ -18,12 +18,15 @@ from .state_rows import StateRows
 
 
 class PagedPasses:
-    """It owns the pages' memory and the graphs, and holds no model, which may keep it for later."""
+    """Owns the pages' memory and the graphs.
+
+    It does not refer to the model, since the model may keep it for a later call.
+    """
 
     def __init__(self, layout: Layout, sizes: Sizes, device: torch.device, ranks: Ranks) -> None:
         self.layout, self.sizes, self._device = layout, sizes, device
         has_kernel = ranks.all(has_paged_kernel(device.type))
-        with lasting_tensors():
+        with persistent_tensors():
             self._layers = layout.new_pages(sizes.all_pages, sizes.page_tokens)
         self._tensors = [pages for layer in self._layers for pages in (layer.keys, layer.values)]
         for pages in self._tensors:
@@ -34,7 +37,7 @@ class PagedPasses:
 
     @property
     def nbytes(self) -> int:
-        state = sum(tensor.nbytes for tensor in self.layout.fresh_state)
+        state = sum(tensor.nbytes for tensor in self.layout.initial_state)
         return sum(pages.nbytes for pages in self._tensors) + self.sizes.max_batch * state
 
     @property
@@ -55,21 +58,21 @@ class PagedPasses:
             for pages in self._tensors:
                 pages[target].copy_(pages[source])
 
-    def prompt(self, served: Served, sequence: Sequence, end: int) -> Tensor:
+    def prefill(self, served: Served, sequence: Sequence, end: int) -> Tensor:
         """Computes its tokens up to `end`, and gives the `[1, vocabulary]` logits after them."""
         start, pages, size = sequence.computed, sequence.page_indices, self.sizes.page_tokens
         if sequence.state is None:
-            sequence.state = [tensor.clone() for tensor in self.layout.fresh_state]
+            sequence.state = [tensor.clone() for tensor in self.layout.initial_state]
         on_device = partial(torch.tensor, device=self._device)
         tokens, table = on_device([sequence.tokens[start:end]]), on_device([pages])
-        places = torch.arange(start, end, device=self._device)[None]
+        indices = torch.arange(start, end, device=self._device)[None]
         slots = on_device([[pages[at // size] * size + at % size for at in range(start, end)]])
-        inputs = Inputs(tokens, places, places, slots, table)
+        inputs = Inputs(tokens, indices, indices, slots, table)
         with served.running(sequence.request.adapter):
             return self.layout.forward(served.model, inputs, self._layers, sequence.state)
 
     def step(self, served: Served, sequences: list[Sequence]) -> tuple[list[Sequence], Tensor]:
-        """For all that are decoding with one adapter. It gives them in the order of the logits."""
+        """One step of sequences that share an adapter. Returns them in the order of the logits."""
         adapter = sequences[0].request.adapter
         decoder = self._decoder(served, adapter, max(len(s.table.pages) for s in sequences))
         sequences = self._states[adapter].arrange(sequences)
@@ -85,7 +88,7 @@ class PagedPasses:
         if not self._has_kernel:
             width = min(max(1 << (pages - 1).bit_length(), 4), width)
         if adapter not in self._states:
-            self._states[adapter] = StateRows(self.layout.fresh_state, sizes.max_batch)
+            self._states[adapter] = StateRows(self.layout.initial_state, sizes.max_batch)
         if (adapter, width) not in self._decoders:
             state = self._states[adapter]
             forward = partial(_step, self.layout, self._layers, state)

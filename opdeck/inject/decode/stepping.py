@@ -1,8 +1,9 @@
-"""Gives each next token's logits: from a graph where one is safe, or else from the model."""
+"""Computes each next token's logits: from a graph where that is safe, or else eagerly."""
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import partial
 
 from torch import Tensor
 
@@ -12,56 +13,64 @@ from opdeck.graphs.guards.trace import Trace
 from opdeck.graphs.modes import may_replay
 from opdeck.parallel.ranks.group import TensorParallelGroup
 
-from .capturing import capture_step
-from .decoder import Decoder, Request
+from .capturing import MODE_IS_ACTIVE, MODEL_CHANGED, capture_step, examine_step
+from .decoder import Decoder, DecodeRequest
+from .eager_steps import EagerSteps
 from .entries import ANY_LENGTH, Entry, Plan, as_on_every_rank, capacities
-from .own_steps import OwnSteps
 
-# A capture costs as much as this many steps of the model's own, or more.
+# A capture costs as much as this many eager steps, or more.
 _FEWEST_STEPS = 8
 _TOO_FEW = "too few tokens are left to repay a capture"
-# A step of several tokens gets a graph when their number has come up so often.
-_FEWEST_SIGHTINGS = 3
+# A step of several tokens gets a graph once that number has come up so often. Padding to fewer
+# sizes would change the bits of a float product.
+_STEPS_BEFORE_CAPTURE = 3
 
 
 class Stepper:
     """Serves one batch, from its first generated token to its last.
 
-    Before a first capture, one step of the model's own is traced, which shows what the graph's
-    guard must watch. The next must leave all that as it is. With `watch`, a caller's code runs
-    between the steps, so the guard is asked at each. The ranks of `group` all take the same steps.
+    If no graph's conditions hold at a step, that step runs eagerly. If the next two miss as well,
+    the last of them gets a new graph on the same cache. A model that misses at every step stays
+    eager after two captures.
 
-    With `runs_ahead`, a step may be launched before the host knows that it is needed. That takes
-    the same proof as a graph does, since nothing must notice a step that is taken back.
-
-    A step takes up to `most_tokens` tokens. If that is more than one, as many can be cut back.
+    Args:
+        steps: The model's eager steps, after the prefill.
+        graphs: The model's graphs. Their `path` is kept up to date.
+        max_length: The length at which decoding ends at the latest, which sizes the KV cache.
+        has_callbacks: Whether user code runs between the steps. The guard is then checked at each.
+            Otherwise a change that another thread makes counts from the next call.
+        group: The ranks of a tensor-parallel model, which all take the same steps.
+        runs_ahead: Whether a step may be launched before the host knows that it is needed. That
+            takes the same checks as a graph, since nothing must notice a step that is undone.
+        most_tokens: The most tokens in one step. If that is more than one, as many can be dropped
+            from the cache again.
     """
 
     def __init__(
         self,
-        steps: OwnSteps,
+        steps: EagerSteps,
         graphs: Graphs[Decoder],
         *,
         max_length: int | None,
-        watch: bool,
+        has_callbacks: bool,
         group: TensorParallelGroup | None,
         runs_ahead: bool = False,
         most_tokens: int = 1,
     ) -> None:
         self._steps, self._model, self._graphs = steps, steps.model, graphs
         self._max_length = math.inf if max_length is None else max_length
-        self._watch, self._group = watch, group
+        self._has_callbacks, self._group = has_callbacks, group
         self._decoder: Decoder | None = None
         self._end_loan: Callable[[], None] | None = None
         self._lock = threading.RLock()  # another thread may recall the caller's cache
         self._may_enter, self._has_traced, self._has_entered = True, False, False
-        self._may_wait = False  # for one step that no graph takes, as when a model starts anew
-        self._refusal: str | None = None  # what a traced or vetted step showed
+        self._may_wait = False  # one step fits no graph, but the next may
+        self._refusal: str | None = None  # the obstacle that an examined step showed
         self._has_missed = False  # the conditions of the graphs fail at this step
         self._misses = 0  # such steps in a row
         self._most_tokens = most_tokens
         self._runs_ahead, self._is_ahead = runs_ahead and not steps.runs_outside_code, False
-        self._ahead_until = 0.0  # the length of the ids up to which a step can be taken back
+        self._ahead_until = 0.0  # the length up to which a step can be undone
 
     def __call__(self, ids: Tensor) -> Tensor:
         """The logits after the last of these tokens, which alone is not in the cache yet."""
@@ -70,8 +79,8 @@ class Stepper:
     def several(self, ids: Tensor, count: int) -> Tensor:
         """The logits after each of the last `count` tokens. The next step may overwrite them."""
         with self._lock:
-            if self._watch:
-                self.ask_guard()
+            if self._has_callbacks:
+                self.check_guard()
             if self._decoder is not None and (logits := self._replay(ids, count)) is not None:
                 return logits
         if not self._may_enter or self._is_ahead or count > self._most_tokens:
@@ -81,33 +90,33 @@ class Stepper:
             return self._steps.take()
 
         self._may_enter, self._ahead_until = False, 0
-        trace = self._prepare_traced(ids, count)
-        entry = self._find(ids.shape[1])
+        length, trace = ids.shape[1], self._prepare_traced(ids, count)
+        entry = self._find_entry(length)
         if self._group is not None:
             entry, self._may_enter = as_on_every_rank(entry, self._may_enter, self._group)
-        if not isinstance(entry, str):
-            if entry.plan == Plan.TRACE:
-                logits = self._examined_step(self._graph_cache, entry.request, trace)
-                self._may_enter = self._has_traced = True
-                reason = self._refusal or "it ended before a capture"
-                self._graphs.path = f"the model's own steps, since {reason}"
-                return logits
-            try:
-                logits = self._enter(entry)
-            except CaptureError as error:
-                self.leave(keep_cache=True, is_sound=False)
-                self._graph_cache.fail(entry.request.key, str(error))
-                self._graphs.path = f"the model's own steps, since {error}"
-                return self._steps.take()
-            if logits is None:
-                return self.several(ids, count)
-            self._allow_running_ahead(entry.request, ids.shape[1])
-            return logits
-        if not (self._may_enter and self._has_entered):  # or else it is this step's reason alone
-            self._graphs.path = f"the model's own steps, since {entry}"
-        if self._may_enter:
+        if isinstance(entry, str):
+            # A single eager step between two replays does not count as a fallback.
+            if not (self._may_enter and self._has_entered):
+                self._note_fallback(entry)
+            if self._runs_ahead and not self._may_enter:
+                return self._step_without_graph(length, trace)
             return self._steps.take()
-        return self._vetted_step(ids.shape[1], trace) if self._runs_ahead else self._steps.take()
+        if entry.plan == Plan.TRACE:
+            logits = self._examined_step(self._graph_cache, entry.request.key, trace)
+            self._may_enter = self._has_traced = True
+            self._note_fallback(self._refusal or "it ended before a capture")
+            return logits
+        try:
+            from_graph = self._enter(entry)
+        except CaptureError as error:
+            self.leave(keep_cache=True, is_intact=False)
+            self._graph_cache.fail(entry.request.key, str(error))
+            self._note_fallback(str(error))
+            return self._steps.take()
+        if from_graph is None:
+            return self.several(ids, count)
+        self._allow_running_ahead(entry.request, length)
+        return from_graph
 
     def reorder(self, rows: Tensor, start: int = 0) -> None:
         """Row `i` of the cache becomes row `rows[i]`. Their first `start` tokens are equal."""
@@ -117,43 +126,47 @@ class Stepper:
             else:
                 self._decoder.reorder(rows, start)
 
-    def cut_back(self, count: int) -> None:
+    def drop_last(self, count: int) -> None:
         """Drops the last `count` tokens from the cache. The next step needs new arguments."""
         with self._lock:
             if self._decoder is not None and count > self._most_tokens:
                 self._leave_for_now()
             if self._decoder is None:
-                self._steps.cut_back(count)
+                self._steps.drop_last(count)
             else:
-                self._decoder.cut_back(count)
+                self._decoder.drop_last(count)
 
     @property
     def length(self) -> int | None:
         """How many tokens its graph's cache holds, or None if it is on no graph."""
         return None if self._decoder is None else self._decoder.length
 
-    def ask_guard(self) -> None:
+    def check_guard(self) -> None:
         """Leaves the graph if the model has changed."""
         with self._lock:
             if self._decoder and not (may_replay() and self._graph_cache.holds(self._model)):
-                self._step_aside("it changed while decoding")
+                self._fall_back(MODEL_CHANGED)
 
     def can_run_ahead(self, length: int) -> bool:
-        """Whether the step for ids of that length could be taken back."""
+        """Whether the step for ids of that length could be undone."""
         if self._decoder is not None and self._decoder.length == self._decoder.capacity:
             return False
         return self._runs_ahead and length < self._ahead_until
 
     def run_ahead(self, ids: Tensor) -> tuple[Tensor, Callable[[], None]]:
-        """The next logits, and what takes their step back if decoding has ended before it."""
+        """The next logits, and a function that undoes their step if decoding ended before it."""
         self._is_ahead = True
         try:
             return self(ids), self._take_back
         finally:
             self._is_ahead = False
 
-    def leave(self, *, keep_cache: bool, is_sound: bool = True) -> None:
-        """Gives up the graph, if it is on one. A sound one waits for the next call."""
+    def leave(self, *, keep_cache: bool, is_intact: bool = True) -> None:
+        """Leaves the graph, if it is on one.
+
+        With `keep_cache`, the tokens go back to the model's own cache. A decoder that `is_intact`,
+        since no error has interrupted it, is kept for the next call.
+        """
         with self._lock:
             decoder, self._decoder = self._decoder, None
             if self._end_loan is not None:
@@ -161,55 +174,48 @@ class Stepper:
                 self._end_loan = None
             if decoder is not None and keep_cache:
                 decoder.give_back(self._request)
-            if decoder is not None and is_sound:
+            if decoder is not None and is_intact:
                 self._graph_cache.put(decoder)
 
     def _leave_for_now(self) -> None:
         self.leave(keep_cache=True)
         self._may_enter, self._has_traced, self._ahead_until = True, False, 0
 
-    def _vetted_step(self, length: int, trace: Trace) -> Tensor:
-        """The model's own. It finds out whether those after it could be taken back unnoticed."""
+    def _step_without_graph(self, length: int, trace: Trace) -> Tensor:
+        """An eager step, which also finds out whether later ones may run ahead of the host."""
         is_worth_it = self._max_length - length >= _FEWEST_STEPS and self._refusal is None
         if not (is_worth_it and may_replay()) or self._steps.obstacle():
             return self._steps.take()
         if isinstance(request := self._steps.request(1), str):
             return self._steps.take()
         cache = self._graphs.cache(self._model)
-        if cache.is_vetted(request.key):
+        if cache.is_verified(request.key):
             logits = self._steps.take()
         else:
-            logits = self._examined_step(cache, request, trace)
-            self._may_enter = self._refusal is None and not cache.is_vetted(request.key)
-        if cache.is_vetted(request.key) and self._steps.stop_waiting():
+            logits = self._examined_step(cache, request.key, trace)
+            self._may_enter = self._refusal is None and not cache.is_verified(request.key)
+        if cache.is_verified(request.key) and self._steps.stop_waiting():
             self._allow_running_ahead(request, length)
         return logits
 
-    def _allow_running_ahead(self, request: Request, length: int) -> None:
-        """Not past the model's last position, where a step that nobody needed would fail."""
+    def _allow_running_ahead(self, request: DecodeRequest, length: int) -> None:
+        """It stops at the model's last position, past which a needless step would raise."""
         self._ahead_until = length + self._steps.positions - request.length
 
     def _prepare_traced(self, ids: Tensor, count: int) -> Trace:
-        """The trace, so far, of what a graph would leave out."""
-        with (trace := Trace(takes_outside_code=True)).recording():
+        """Prepares the step, and returns the trace of the part of that which a graph would skip."""
+        with (trace := Trace(allows_user_code=True)).recording():
             self._steps.prepare(ids, count)
-        if trace.foreign is None or self._steps.is_predictable:
+        if trace.unsupported is None or self._steps.is_predictable:
             return trace
         self._runs_ahead = False  # that code runs beside the graph, and would see a step too many
-        return Trace(takes_outside_code=True)
+        return Trace(allows_user_code=True)
 
-    def _examined_step(self, cache: GraphCache[Decoder], request: Request, trace: Trace) -> Tensor:
-        """The model's own, which is traced, or else vetted. An extra run could be counted."""
-        model, key = self._model, request.key
-        self._examined_key = key
-        if cache.is_traced(key):
-            with cache.vetting(model, key):
-                logits = self._steps.take()
-            self._refusal = None if cache.is_vetted(key) else cache.reason(key)
-            return logits
-        logits = self._steps.take(trace.recording)
-        self._graphs.cache(model).add_trace(model, key, trace)
-        self._refusal = trace.foreign and f"it runs {trace.foreign}"
+    def _examined_step(self, cache: GraphCache[Decoder], key: Hashable, trace: Trace) -> Tensor:
+        """Examines a step that is needed anyway, since user code could count an extra one."""
+        model, self._examined_key = self._model, key
+        current = partial(self._graphs.cache, model)
+        logits, self._refusal = examine_step(model, key, self._steps.take, trace, cache, current)
         return logits
 
     def _replay(self, ids: Tensor, count: int) -> Tensor | None:
@@ -224,7 +230,7 @@ class Stepper:
         else:
             request = steps.next_request(ids, count, decoder.length, self._recall)
             if steps.runs_outside_code:
-                self.ask_guard()
+                self.check_guard()
             if self._decoder is None:
                 return None
             if request is None:
@@ -239,10 +245,10 @@ class Stepper:
         return logits
 
     def _step(self, decoder: Decoder, count: int) -> Tensor | None:
-        """It leaves a decoder that has no graph for the step.
+        """Replays a graph, or leaves the decoder if it has none for this step.
 
-        If the model's Python goes a new way, its own steps are examined again. So a way that lasts
-        for only a step or two, as at the end of a chunk, costs no capture.
+        If the model's Python takes a new branch, its eager steps are examined again. So a branch
+        that lasts for only a step or two, as at the end of a chunk, costs no capture.
         """
         if (logits := decoder.step(count)) is not None:
             self._misses = 0
@@ -255,15 +261,18 @@ class Stepper:
         return None
 
     def _recall(self) -> None:
-        self._step_aside("its cache was used while decoding")
+        self._fall_back("its cache was used while decoding")
 
-    def _step_aside(self, reason: str) -> None:
+    def _fall_back(self, reason: str) -> None:
         self.leave(keep_cache=True)
         self._ahead_until = 0
+        self._note_fallback(reason)
+
+    def _note_fallback(self, reason: str) -> None:
         self._graphs.path = f"the model's own steps, since {reason}"
 
     def _enter(self, entry: Entry) -> Tensor | None:
-        """The logits, or None if the decoder's graphs prove to be for other positions."""
+        """Takes the step on a graph. None if the decoder's graphs are all for other positions."""
         request = self._request = entry.request
         if entry.decoder is not None and entry.plan == Plan.REPLAY:
             self._decoder = entry.decoder
@@ -292,12 +301,12 @@ class Stepper:
         self._decoder.length += count
         return logits
 
-    def _find(self, length: int) -> Entry | str:
-        """The way onto a graph, or why there is none. It sets `_may_enter` if that may pass."""
+    def _find_entry(self, length: int) -> Entry | str:
+        """How to get onto a graph, or why not. It sets `_may_enter` if a later step could."""
         may_wait, self._may_wait = self._may_wait, False
         has_missed, self._has_missed = self._has_missed, False
         if not may_replay():
-            return "autocast, a mode or a global hook is at work"
+            return MODE_IS_ACTIVE
         if isinstance(request := self._steps.request(self._most_tokens), str):
             self._may_enter = may_wait
             return request
@@ -309,36 +318,35 @@ class Stepper:
         if decoder is not None and decoder.has_graph(count) and not has_missed:
             decoder.feed(request)
             return Entry(request, decoder, usual, Plan.REPLAY)
-        if decoder is not None and decoder.captures_in_vain(count):
+        if decoder is not None and decoder.is_never_reused(count):
             reason: str | None = "its Python takes a new value from the position at each step"
         else:
             reason = self._reason_against_capture(request, steps)
             self._may_enter |= has_missed and reason == _TOO_FEW  # the next may have its graph
-        if reason is None and cache.is_vetted(key):
+        if reason is None and cache.is_verified(key):
             return Entry(request, decoder, usual, Plan.CAPTURE)
         if decoder is not None:
             cache.put(decoder)
         return reason or Entry(request, None, usual, Plan.TRACE)
 
-    def _reason_against_capture(self, request: Request, steps: int) -> str | None:
+    def _reason_against_capture(self, request: DecodeRequest, steps: int) -> str | None:
         cache, key, count = self._graph_cache, request.key, request.tokens.shape[1]
         if self._has_traced:
             if self._refusal is not None:
                 return self._refusal
             if not cache.is_traced(key):
-                is_same = key == self._examined_key
-                return (
-                    "it changed while decoding" if is_same else "its state's shapes keep changing"
-                )
+                if key == self._examined_key:
+                    return MODEL_CHANGED
+                return "its state's shapes keep changing"
         elif reason := cache.obstacle(self._model, key):
             return reason
-        elif max(steps, cache.sightings[key]) < _FEWEST_STEPS:
-            cache.sightings[key] += steps
+        elif max(steps, cache.times_seen[key]) < _FEWEST_STEPS:
+            cache.times_seen[key] += steps
             self._may_enter = self._most_tokens > 1  # another number of tokens may have a graph
             return _TOO_FEW
-        if count > 1 and cache.is_vetted(key):
-            cache.sightings[key, count] += 1
-            if cache.sightings[key, count] < _FEWEST_SIGHTINGS:
+        if count > 1 and cache.is_verified(key):
+            cache.times_seen[key, count] += 1
+            if cache.times_seen[key, count] < _STEPS_BEFORE_CAPTURE:
                 self._may_enter = True
                 return "its number of tokens is new"
         return None

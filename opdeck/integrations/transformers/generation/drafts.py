@@ -1,4 +1,4 @@
-"""An assistant's cache stays in its graph from one round of drafting to the next.
+"""Keeps an assistant's KV cache in its graph from one round of drafting to the next.
 
 Each round is a call of the assistant's `generate`, whose caller then crops the cache that it got,
 and passes it to the next.
@@ -13,30 +13,31 @@ from transformers import DynamicCache, GenerationMixin
 from opdeck.inject.decode.stepping import Stepper
 
 from .call import Call
-from .kv_cache import halves, length_of
+from .kv_cache import length_of, split_cache
 from .steps import Steps, is_overridden
 
-# The most tokens that can be cut back from a graph's cache.
+# The most tokens that can be dropped from a graph's cache again.
 MOST_DRAFTED = 31
 
 
-def can_stay(call: Call) -> bool:
+def can_stay_in_graph(call: Call) -> bool:
     """Whether this is a round of drafting. Whisper's `generate` copies the cache after each."""
     model, config = call.model, call.config
     return bool(
         config.is_assistant
         and config.return_dict_in_generate
         and config.max_length - call.ids.shape[1] <= MOST_DRAFTED
-        and isinstance(halves(call.cache)[0], DynamicCache)
+        and isinstance(split_cache(call.cache)[0], DynamicCache)
         and type(model).generate is GenerationMixin.generate
         and not is_overridden(model, "_update_model_kwargs_for_generation")
     )
 
 
 class Draft:
-    """The caller gets a twin of the cache, with the same layers, whose `crop` reaches the graph.
+    """An assistant's state between two rounds.
 
-    Any use of those layers brings the tokens back to them, and so does the twin's end.
+    The caller gets a handle: a shallow copy of the cache, whose `crop` reaches the graph. Any use
+    of its layers brings the tokens back to them, and so does deleting the handle.
     """
 
     def __init__(self, steps: Steps, stepper: Stepper) -> None:
@@ -44,20 +45,21 @@ class Draft:
         self._cache = steps.cache
         self.path = ""  # how the last round ended
 
-    def new_twin(self) -> DynamicCache:
-        twin = copy.copy(self._cache)
-        twin.crop = self._crop
-        weakref.finalize(twin, self.stepper.leave, keep_cache=True).atexit = False
-        return twin
+    def new_handle(self) -> DynamicCache:
+        handle = copy.copy(self._cache)
+        handle.crop = self._crop
+        weakref.finalize(handle, self.stepper.leave, keep_cache=True).atexit = False
+        return handle
 
     def _crop(self, count: int) -> None:
         if count <= 0:
-            self.stepper.cut_back(-count)
+            self.stepper.drop_last(-count)
         else:
             self._cache.crop(count)
 
     @staticmethod
     def behind(cache: object) -> "Draft | None":
+        """The draft that this cache is a handle of, if any."""
         draft = getattr(getattr(cache, "crop", None), "__self__", None)
         return draft if isinstance(draft, Draft) else None
 
@@ -72,11 +74,14 @@ class Draft:
         masked = getattr(call.config, "_mask_length", None) if mask is None else mask.shape[1]
         is_sequel = 0 < length < ids.shape[1] == masked
         is_same_model = call.model is self.steps.model
-        if not (is_sequel and is_same_model and can_stay(call)) or call.config.prefill_chunk_size:
+        if (
+            not (is_sequel and is_same_model and can_stay_in_graph(call))
+            or call.config.prefill_chunk_size
+        ):
             self.stepper.leave(keep_cache=True)
             return None
         count = ids.shape[1] - length
         self.steps.adopt(call.kwargs, count)
         call.graphs.path = self.path
-        self.stepper.ask_guard()
+        self.stepper.check_guard()
         return self.stepper.several(ids, count)[:, -1]
