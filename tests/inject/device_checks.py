@@ -330,7 +330,7 @@ def test_run_takes_the_faster_device(tiny, tmp_path, monkeypatch, capsys, variab
         assert all(model.device == prompt.ids.device for model in models)
         return [1 + (prompt.ids.device.type == slower)] * len(models)
 
-    monkeypatch.setattr(run, "_seconds", seconds)
+    monkeypatch.setattr(run, "seconds_per_answer", seconds)
     arguments = [str(tmp_path), "river", "--quantize", "int8", "--max-new-tokens", "2"]
     assert main(["run", *arguments]) == 0
     shown = dict(re.findall(r"^(\w+): +(.*)", capsys.readouterr().out, re.MULTILINE))
