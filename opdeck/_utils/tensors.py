@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, Protocol, TypeGuard
 
 import torch
 from torch import Tensor
@@ -45,6 +45,22 @@ def are_close(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
         if not (ours - theirs).norm() <= tolerance * theirs.norm():
             return False
     return True
+
+
+class Randn(Protocol):
+    """Returns normally distributed values of the given shape."""
+
+    def __call__(self, *shape: int) -> Tensor: ...
+
+
+def seeded_randn(dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> Randn:
+    """A `randn` with a generator of its own, so that a check leaves the global RNG state alone."""
+    generator = torch.Generator().manual_seed(0)
+
+    def randn(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=dtype, device="cpu").to(device)
+
+    return randn
 
 
 def has_values(tensor: Tensor) -> bool:

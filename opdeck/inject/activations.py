@@ -70,9 +70,9 @@ def suits_activation_kernel(x: object) -> bool:
 def _find_kind(module: torch.nn.Module, found: list[int], recording: Recording) -> bool:
     """Large inputs show a cap, and a changed one shows that it works in place."""
     x = torch.linspace(-12, 12, 120, dtype=torch.float64, device="cpu").sinh().view(2, 3, -1)
-    twin, given = shallow_copy(module), x.clone()
+    probe, given = shallow_copy(module), x.clone()
     with recording():
-        y = type(twin).forward(twin, given)
+        y = type(probe).forward(probe, given)
     for kind in _KINDS:
         expected = activated(x, None, kind, False)
         if y.shape == x.shape and torch.allclose(y, expected, rtol=1e-7, atol=1e-7):

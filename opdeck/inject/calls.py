@@ -122,14 +122,14 @@ def _described(value: object, pointwise: bool = False) -> Hashable:
     is_plain = type(value) in (Tensor, nn.Parameter) and not value.is_nested
     if not is_plain or value.layout is not torch.strided or value.dtype not in FLOAT_TYPES:
         return UNKNOWN
-    if (transposed := is_transposed(value)) is None or value.dim() == 0:
+    if (transposed := has_transposed_heads(value)) is None or value.dim() == 0:
         return UNKNOWN
     width = _POINTWISE_WIDTH if pointwise else value.shape[-1]
     needs_grad = value.requires_grad and torch.is_grad_enabled()
     return TensorSpec(value.dtype, value.dim(), width, transposed, needs_grad)
 
 
-def is_transposed(tensor: Tensor) -> bool | None:
+def has_transposed_heads(tensor: Tensor) -> bool | None:
     """Whether its second and third dimensions are swapped in memory. None for any other order."""
     if tensor.is_contiguous():
         return False
@@ -141,13 +141,13 @@ def is_transposed(tensor: Tensor) -> bool | None:
 
 
 class _Unreadable(dict[str, Tensor | None]):
-    """A twin's buffers. To read one fails the trial, even through `getattr` with a default."""
+    """A probe's buffers. To read one fails the trial, even through `getattr` with a default."""
 
     def __getitem__(self, name: str) -> NoReturn:
         raise LookupError(f"a trial cannot have {name}")
 
 
-def on_twin(
+def call_on_probe(
     code: Callable[..., _Results],
     call: Call,
     make: Callable[[TensorSpec], Tensor],
@@ -161,18 +161,18 @@ def on_twin(
     def made(value: Hashable) -> object:
         return make(value) if isinstance(value, TensorSpec) else value
 
-    twin = object.__new__(call.kind)
-    nn.Module.__init__(twin)
-    del twin.training
+    probe = object.__new__(call.kind)
+    nn.Module.__init__(probe)
+    del probe.training
     named = names_in_methods(call.kind.__mro__, call.forward)
-    twin._buffers = unreadable = _Unreadable()
+    probe._buffers = unreadable = _Unreadable()
     for name, value in call.attributes:
         if isinstance(value, TensorSpec) and name in tensors and not hasattr(call.kind, name):
-            vars(twin)["_parameters"][name] = make(value)
+            vars(probe)["_parameters"][name] = make(value)
         elif value is not UNKNOWN and not isinstance(value, TensorSpec):
-            vars(twin)[name] = value
+            vars(probe)[name] = value
         elif hasattr(call.kind, name) and name in named:
             raise LookupError(f"a trial would read the class's {name}, and not the module's")
         else:
             unreadable[name] = None
-    return code(twin, *map(made, call.args), **{name: made(value) for name, value in call.kwargs})
+    return code(probe, *map(made, call.args), **{name: made(value) for name, value in call.kwargs})

@@ -15,8 +15,7 @@ from .fast_paths import add_fast_paths
 from .libraries import LIBRARIES
 from .quantize.bags import quantize_bags
 from .quantize.calibration import check_samples, in_passes, measure
-from .quantize.encoders import round_per_token
-from .quantize.head import refine_head
+from .quantize.input_rounding import refine_head, round_per_token
 from .quantize.planning import check_mode, left_out, plan_quantization, warn_of_floats
 from .quantize.quantizing import Quantizer
 from .rollback import all_or_nothing

@@ -1,6 +1,6 @@
 """Puts any module on our norms, in the calls for which a trial shows that it computes one.
 
-A name proves nothing, and neither does a class. So a twin of the module runs beside each form that
+A name proves nothing, and neither does a class. So a probe of the module runs beside each form that
 it might have, on inputs that tell the forms apart.
 """
 
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.tensors import are_close
+from opdeck._utils.tensors import are_close, seeded_randn
 from opdeck._utils.torch_internals import without_autocast
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import is_own_name
@@ -23,7 +23,7 @@ from opdeck.ops.norm import NormBuilder, reference
 from opdeck.ops.norm.functions import fastest_norm
 from opdeck.ops.norm.operators import gated_norm
 
-from .calls import UNKNOWN, Call, TensorSpec, describe, is_transposed, on_twin
+from .calls import UNKNOWN, Call, TensorSpec, call_on_probe, describe, has_transposed_heads
 from .norm_forms import NormForm, Operators, epsilons_in, forms_for, sizes_in, tensors_of
 
 _KERNELS = Operators(fastest_norm, gated_norm)
@@ -40,17 +40,17 @@ class _Plan(NamedTuple):
 
     form: NormForm
     dtype: torch.dtype
-    is_transposed: bool
+    has_transposed_heads: bool
 
     def run(self, operators: Operators, module: nn.Module, inputs: Sequence[Tensor]) -> Tensor:
-        if self.is_transposed:
+        if self.has_transposed_heads:
             inputs = [tensor.transpose(1, 2) for tensor in inputs]
         x, *gate = inputs
         if x.dtype is not self.dtype:
             x = x.to(torch.promote_types(x.dtype, self.dtype))
         y = self.form.compute(operators, module, x, *gate)
         y = y if y.dtype is self.dtype else y.to(self.dtype)
-        return y.transpose(1, 2) if self.is_transposed else y
+        return y.transpose(1, 2) if self.has_transposed_heads else y
 
 
 _plans: dict[Call, tuple[_Plan | None, Guard]] = {}
@@ -135,14 +135,14 @@ def _plan_for(call: Call) -> _Plan | None:
 
 
 class _Run(NamedTuple):
-    """A twin, its inputs as it was given them, and its result."""
+    """A probe, its inputs as it was given them, and its result."""
 
-    twin: nn.Module
+    probe: nn.Module
     inputs: list[Tensor]
     result: Tensor
 
     def agrees_with(self, operators: Operators, form: NormForm) -> bool:
-        ours = _Plan(form, self.result.dtype, False).run(operators, self.twin, self.inputs)
+        ours = _Plan(form, self.result.dtype, False).run(operators, self.probe, self.inputs)
         coarsest = [tensor.new_zeros(()) for tensor in self.inputs]  # a norm may round to these
         return are_close([ours, *coarsest], [self.result, *coarsest])
 
@@ -153,7 +153,7 @@ def _choose(call: Call, recording: Recording) -> _Plan | None:
         return None
     forms = list(forms_for(call, specs[0].width, is_gated=len(specs) == 2))
     operators = _KERNELS if call.device_type == "cpu" else _REFERENCES
-    run = partial(_run_twin, call, recording)
+    run = partial(_run_probe, call, recording)
     # An epsilon shows where the mean square is about as small.
     for scale in (1.0, *(eps**0.5 for eps in epsilons_in(call)), _LARGE):
         if forms:
@@ -162,34 +162,32 @@ def _choose(call: Call, recording: Recording) -> _Plan | None:
         return None
     if not run(torch.nan, torch.float32).result.isnan().all():  # it mends what ours would pass on
         return None
-    transposed = is_transposed(own.result)
+    transposed = has_transposed_heads(own.result)
     return None if transposed is None else _Plan(forms[0], own.result.dtype, transposed)
 
 
-def _run_twin(call: Call, recording: Recording, scale: float, dtype: torch.dtype | None) -> _Run:
-    """With every tensor in `dtype`, or else in the call's own. It raises if the twin writes."""
-    generator = torch.Generator().manual_seed(0)
+def _run_probe(call: Call, recording: Recording, scale: float, dtype: torch.dtype | None) -> _Run:
+    """With every tensor in `dtype`, or else in the call's own. It raises if the probe writes."""
+    random = seeded_randn()
     made: list[Tensor] = []
 
     def make(spec: TensorSpec) -> Tensor:
-        values = torch.randn(
-            spec.trial_shape, generator=generator, dtype=torch.float32, device="cpu"
-        )
+        values = random(*spec.trial_shape)
         made.append(spec.laid_out((values + 0.5).to(dtype or spec.dtype)))
         return made[-1]
 
-    def own_code(twin: nn.Module, *args: object, **kwargs: object) -> _Run:
+    def own_code(probe: nn.Module, *args: object, **kwargs: object) -> _Run:
         inputs = _inputs(args, kwargs)
         for tensor in made if scale > 1 else inputs[:1]:
             tensor.mul_(scale)
         before = [tensor.clone() for tensor in made]
         with recording():
-            result = twin.forward(*args, **kwargs)
+            result = probe.forward(*args, **kwargs)
         if type(result) is not Tensor or not all(map(_are_same, made, before)):
             raise ValueError("a norm gives one tensor, and writes to none")
-        return _Run(twin, inputs, result)
+        return _Run(probe, inputs, result)
 
-    return on_twin(own_code, call, make, tensors_of(call))
+    return call_on_probe(own_code, call, make, tensors_of(call))
 
 
 def _are_same(first: Tensor, second: Tensor) -> bool:

@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from opdeck._utils.errors import is_interruption
 from opdeck._utils.methods import has_own_forward
 from opdeck._utils.module_copies import shallow_copy, structure_key
+from opdeck._utils.tensors import seeded_randn
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.nn import LayerNorm, RMSNorm
 from opdeck.nn.libraries import set_class
@@ -104,10 +105,7 @@ def _as_rms_norm(module: nn.Module) -> _Settings | None:
     if not isinstance(eps, float):
         return None
     width = len(module.get_parameter("weight"))
-    generator = torch.Generator().manual_seed(0)
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+    random = seeded_randn()
 
     def run(x: Tensor, weight: Tensor) -> Tensor:
         copy = shallow_copy(module)

@@ -37,7 +37,7 @@ class Unpadded(NamedTuple):
         return x.index_select(0, self.sources).unflatten(0, (len(self.mask), -1))
 
 
-class Reader(NamedTuple):
+class Consumer(NamedTuple):
     """The model around an encoder whose call is under way. `run` gives all that leaves it."""
 
     model: nn.Module
@@ -46,31 +46,31 @@ class Reader(NamedTuple):
     check: "PaddingCheck | None"  # its own, if it can keep one
 
 
-_reader: ContextVar[Reader | None] = ContextVar("reader", default=None)
+_consumer: ContextVar[Consumer | None] = ContextVar("consumer", default=None)
 
 
 @contextlib.contextmanager
-def reading(reader: Reader | None) -> Iterator[None]:
-    token = _reader.set(reader)
+def consumed_by(consumer: Consumer | None) -> Iterator[None]:
+    token = _consumer.set(consumer)
     try:
         yield
     finally:
-        _reader.reset(token)
+        _consumer.reset(token)
 
 
 class PaddingCheck:
-    """Whether a reader runs only the libraries' code, and gives the same whatever the pads hold."""
+    """Whether a consumer runs only the libraries' code, and gives the same whatever the pads hold."""
 
     def __init__(self) -> None:
         self._verdict: Verdict | None = None
 
-    def passes(self, reader: Reader, words: int) -> bool:
+    def passes(self, consumer: Consumer, vocab_size: int) -> bool:
         verdict = self._verdict
-        if verdict is None or not verdict.guard.holds(reader.model):
-            if not _can_be_tried(reader.model):
+        if verdict is None or not verdict.guard.holds(consumer.model):
+            if not _can_be_tried(consumer.model):
                 return False
-            experiment = functools.partial(_ignores_padding, reader, words)
-            verdict = self._verdict = Verdict(experiment, reader.model)
+            experiment = functools.partial(_ignores_padding, consumer, vocab_size)
+            verdict = self._verdict = Verdict(experiment, consumer.model)
         return verdict.passed
 
 
@@ -80,26 +80,26 @@ def _can_be_tried(model: nn.Module) -> bool:
     return not (any(m.training or m._compiled_call_impl for m in modules) or group_of(model))
 
 
-def _ignores_padding(reader: Reader, words: int, recording: Recording) -> bool:
+def _ignores_padding(consumer: Consumer, vocab_size: int, recording: Recording) -> bool:
     mask = torch.tensor([[1, 0, 0, 1, 0]])
-    first = torch.full_like(mask, words // 2)
-    second = first.where(mask.bool(), words // 3)
-    with reading(None), recording():
-        results = [reader.run(reader.model, ids, mask) for ids in (first, second)]
+    first = torch.full_like(mask, vocab_size // 2)
+    second = first.where(mask.bool(), vocab_size // 3)
+    with consumed_by(None), recording():
+        results = [consumer.run(consumer.model, ids, mask) for ids in (first, second)]
     return torch.equal(*results)
 
 
-def skipping(
-    encoder: nn.Module, check: PaddingCheck, is_real: Tensor, words: int
+def unpadded_tokens(
+    encoder: nn.Module, check: PaddingCheck, is_real: Tensor, vocab_size: int
 ) -> Unpadded | None:
     """The tokens to compute, if enough of the others are there and nothing can see them.
 
-    `words` is the size of the encoder's vocabulary.
+    `vocab_size` is the size of the encoder's vocabulary.
     """
-    reader = _reader.get()
-    if reader is None or reader.encoder is not encoder:
+    consumer = _consumer.get()
+    if consumer is None or consumer.encoder is not encoder:
         return None
     skipped = is_real[:, 1:].numel() - int(is_real[:, 1:].sum())
     if skipped < max(_LEAST_SKIPPED, _LEAST_SKIPPED_SHARE * is_real.numel()):
         return None
-    return Unpadded.of(is_real) if (reader.check or check).passes(reader, words) else None
+    return Unpadded.of(is_real) if (consumer.check or check).passes(consumer, vocab_size) else None

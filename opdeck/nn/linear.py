@@ -5,10 +5,9 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from opdeck._migrations.layer_pickles import fill_layer
-from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.quantization.algorithms.fitting import choose_layout
 from opdeck.quantization.products import multiply, multiply_per_token, multiply_precisely
-from opdeck.quantization.weight import QuantizedWeight, zeros
+from opdeck.quantization.weight import QuantizedWeight, require_kernel_dtype, zeros
 
 from .layer_state import STATE, QuantizedLayerState, attach_state, require_quantized
 from .libraries import foreign_layer
@@ -59,8 +58,7 @@ class QuantizedLinear(nn.Linear):
         weight = linear.weight.detach()  # type: ignore[operator]
         if foreign and foreign.is_transposed:
             weight = weight.T
-        if weight.dtype not in FLOAT_TYPES:
-            raise TypeError(f"the weight must be float32, bfloat16 or float16, not {weight.dtype}")
+        require_kernel_dtype(weight)
         layer = cls(weight.shape[1], weight.shape[0], bias=False, device="meta")
         quantized = QuantizedWeight.from_float(weight, bits, group_size)
         layer.register_parameter("weight", nn.Parameter(quantized))

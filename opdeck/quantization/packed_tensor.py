@@ -9,7 +9,7 @@ from torch import Tensor
 from opdeck.ops.linear.packings.layout import Layout
 from opdeck.ops.linear.packings.schemes import SCHEMES
 
-from .packings.holders import HELD
+from .packings.fallbacks import FALLBACKS
 from .packings.matrix import FLOAT, PackedMatrix
 from .packings.registry import WITH_COLUMNS
 
@@ -24,10 +24,10 @@ PART_NAMES = {
     **dict.fromkeys(SCHEMES, ("packed",)),
     **{name: ("packed", part) for name, (_, part) in WITH_COLUMNS.items()},
 }
-_HOLDERS_PARTS = {**PART_NAMES, "prepared": ("packed", "numbers")}
+_CONTAINER_PARTS = {**PART_NAMES, "prepared": ("packed", "numbers")}
 PART_NAMES |= {
-    name: (*_HOLDERS_PARTS[held.holder], "scales", "units", *held.column_parts)
-    for name, held in HELD.items()
+    name: (*_CONTAINER_PARTS[fallback.container], "scales", "units", *fallback.column_parts)
+    for name, fallback in FALLBACKS.items()
 }
 
 

@@ -19,7 +19,7 @@ from opdeck.ops.per_token_linear.operators import per_token_linear, takes
 from opdeck.ops.quantizer import fake_quantize
 
 from .packed_tensor import PackedTensor, has_codes, parts_of
-from .packings.holders import HELD
+from .packings.fallbacks import FALLBACKS
 from .packings.matrix import FLOAT, PREPARED
 from .packings.registry import COMPACT, READERS
 
@@ -74,14 +74,14 @@ def multiply_precisely(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> 
 
 def _rounds(x: Tensor, weight: PackedTensor) -> bool:
     """Whether their product rounds `x` to int8."""
-    packing = _holder_of(weight)
+    packing = _container_of(weight)
     if packing == "planes" or (packing in COMPACT and not x.is_cpu):
         return x.dtype not in HALF_TYPES
     return x.is_cpu if packing == "rows" else packing not in PREPARED
 
 
-def _holder_of(weight: PackedTensor) -> str:
-    return HELD[weight.packing].holder if weight.packing in HELD else weight.packing
+def _container_of(weight: PackedTensor) -> str:
+    return FALLBACKS[weight.packing].container if weight.packing in FALLBACKS else weight.packing
 
 
 def _with_remainder(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
@@ -132,9 +132,9 @@ def _multiply_blocks(stack: PackedTensor, blocks: Tensor, experts: Tensor) -> Te
     """It gathers each block's matrix, since the host would have to wait to learn which that is."""
     layout, linear = stack.code_layout, READERS[stack.packing].linear
     at_once = max(MOST_UNPACKED // (layout.out_features * layout.in_features), 1)
-    has_columns = stack.packing in HELD and HELD[stack.packing].column_parts
-    is_batched = at_once > 1 and _holder_of(stack) in ("rows", "prepared") and not has_columns
-    if _holder_of(stack) == "prepared" and stack.numbers.dim() < 4:  # for a packed product
+    has_columns = stack.packing in FALLBACKS and FALLBACKS[stack.packing].column_parts
+    is_batched = at_once > 1 and _container_of(stack) in ("rows", "prepared") and not has_columns
+    if _container_of(stack) == "prepared" and stack.numbers.dim() < 4:  # for a packed product
         is_batched = is_batched and len(blocks) > _MOST_PRODUCTS
     results = []
     for first in range(0, len(blocks), at_once):  # a lazy device may abort on indices from `split`
@@ -149,9 +149,9 @@ def _multiply_blocks(stack: PackedTensor, blocks: Tensor, experts: Tensor) -> Te
 
 
 def _unpacked(stack: PackedTensor, chosen: Tensor, dtype: torch.dtype) -> Tensor:
-    if held := HELD.get(stack.packing):
+    if fallback := FALLBACKS.get(stack.packing):
         parts = (stack.packed, stack.numbers, stack.scales, stack.units)
-        return widened.floats_of_experts(*parts, chosen, dtype, stack.code_layout, held.scheme)
+        return widened.floats_of_experts(*parts, chosen, dtype, stack.code_layout, fallback.scheme)
     codes, grid = stack.packed.index_select(0, chosen), stack.grid
     if stack.packing == "prepared":
         codes = bytes_of_stack(codes, stack.code_layout)

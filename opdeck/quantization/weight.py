@@ -218,7 +218,7 @@ class QuantizedWeight(PackedTensor):
         values.flags.writeable = False
         return values
 
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> None:
+    def __dlpack__(self, *args: object, **kwargs: object) -> None:
         raise BufferError("a quantized weight has no floats to share: export its dequantize()")
 
     def share_memory_(self) -> "QuantizedWeight":
@@ -344,7 +344,7 @@ class _Transposed(QuantizedWeight):
         rows, columns = source.code_layout[:2]
         self = _blank(cls, (columns, rows), (1, columns), source.dtype, source.device)
         self.source = source
-        _announce(self)
+        _notify_view_observers(self)
         return self
 
     def detach(self) -> "_Transposed":
@@ -392,7 +392,7 @@ def from_matrix(
         setattr(weight, name, part)
     weight.packing, weight.code_layout, weight.role = matrix.packing, matrix.layout, role
     if role is Role.VIEW:
-        _announce(weight)
+        _notify_view_observers(weight)
     return weight
 
 
@@ -504,7 +504,9 @@ def swap_weights(stock: Callable[[Tensor, Tensor], None], t1: Tensor, t2: Tensor
 # torch's functions that reach the kernels. One that gives None leaves the call to torch.
 
 
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Any) -> Tensor | None:
+def _linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Tensor
+) -> Tensor | None:
     if out or not (_is_plain_matrix(weight) and _is_plain_input(input)):
         return None
     product = multiply_per_token if weight.rounds_per_token else multiply
@@ -516,7 +518,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: An
     return y + bias.to(y.dtype)  # torch broadcasts a bias of any shape
 
 
-def _matmul(input: Tensor, other: Tensor, **out: Any) -> Tensor | None:
+def _matmul(input: Tensor, other: Tensor, **out: Tensor) -> Tensor | None:
     if type(other) is _Transposed:
         return _linear(input, other.source, **out)
     # A batch has a token in each column, as in Mamba. One matrix may be a weight: it stays exact.
@@ -535,8 +537,8 @@ def _embedding(
     weight: Tensor,
     padding_idx: int | None = None,
     max_norm: float | None = None,
-    *_: Any,
-    **__: Any,
+    *_: object,
+    **__: object,
 ) -> Tensor | None:
     """`max_norm` writes to the weight, which refuses. The other options only shape its gradient."""
     if max_norm is not None or not _is_plain_matrix(weight) or input.is_nested:
@@ -575,7 +577,7 @@ _FUNCTIONS: dict[Callable[..., object], Callable[..., Tensor | None]] = {
 }
 
 
-def _announce(view: QuantizedWeight) -> None:
+def _notify_view_observers(view: QuantizedWeight) -> None:
     for observe in _VIEW_OBSERVERS:
         observe(view)
 
@@ -589,6 +591,12 @@ def _is_plain_input(x: Tensor) -> bool:
     if isinstance(x, QuantizedWeight) or x.is_nested:
         return False
     return x.dtype in _INPUT_TYPES and x.layout is torch.strided
+
+
+def require_kernel_dtype(values: Tensor) -> None:
+    """Raise unless the kernels can compute in the dtype of a float layer's weight."""
+    if values.dtype not in FLOAT_TYPES:
+        raise TypeError(f"the weight must be float32, bfloat16 or float16, not {values.dtype}")
 
 
 def _check_shape(shape: Sequence[int], dtype: torch.dtype, ranks: Sequence[int] = (2, 3)) -> None:

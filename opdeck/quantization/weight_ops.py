@@ -7,7 +7,6 @@ import contextlib
 from collections.abc import Callable
 from itertools import accumulate
 from operator import attrgetter
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -77,7 +76,7 @@ def _copy(
     weight: PackedTensor,
     dtype: torch.dtype | None = None,
     device: torch.device | None = None,
-    **_: Any,
+    **_: object,
 ) -> Tensor | None:
     dtype = dtype or weight.dtype
     if weight.packing == FLOAT or not dtype.is_floating_point:
@@ -122,12 +121,12 @@ def _copy_into(
     return weight
 
 
-def _broadcast(func: OpOverload, weights: list[PackedTensor], *rest: Any) -> object:
+def _broadcast(func: OpOverload, weights: list[PackedTensor], *rest: object) -> object:
     # A view of floats is DDP's flat bucket, which may be written.
     if weights[0].role is Role.VIEW and weights[0].packing != FLOAT:
         raise refusal()
     matrix = weights[0].matrix
-    other = _senders_if_other(matrix, weights[0].dtype, lambda t: func([t], *rest)[1].wait())
+    other = _buffer_for_other_scheme(matrix, weights[0].dtype, lambda t: func([t], *rest)[1].wait())
     for part in (other or matrix).parts:  # the other ranks go on, whatever this one makes of it
         (work := func([part], *rest)[1]).wait()
     if other is not None:
@@ -135,7 +134,7 @@ def _broadcast(func: OpOverload, weights: list[PackedTensor], *rest: Any) -> obj
     return weights, work
 
 
-def _senders_if_other(
+def _buffer_for_other_scheme(
     matrix: PackedMatrix, dtype: torch.dtype, broadcast: Callable[[Tensor], object]
 ) -> PackedMatrix | None:
     """Room for the sender's compact matrix, unless that is like this. Shapes alone do not tell."""
@@ -149,7 +148,7 @@ def _senders_if_other(
     return PackedMatrix([tiles], scheme.packing, layout).prepared_for(dtype)
 
 
-def _rows(func: OpOverload, weight: PackedTensor, indices: Tensor, *_: Any) -> Tensor | None:
+def _rows(func: OpOverload, weight: PackedTensor, indices: Tensor, *_: object) -> Tensor | None:
     is_matrix = has_codes(weight) and weight.dim() == 2
     return weight.matrix.rows(indices, weight.dtype) if is_matrix else None
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from opdeck.inject.batching.requests import ContextError, Load
-from opdeck.inject.padding import PaddingCheck, Reader, reading
+from opdeck.inject.padding import Consumer, PaddingCheck, consumed_by
 from opdeck.integrations.sentence_transformers.recipe import Recipe
 
 _PASS_TOKENS = 4096  # with the padding; a longer text runs alone
@@ -26,7 +26,7 @@ class Embedder:
         self.context, self.max_batch = context, max_batch
         self._encoder, self._recipe = encoder, recipe
         self._device = next(encoder.parameters()).device
-        self._reader = Reader(encoder, encoder, self._pooled, PaddingCheck())
+        self._consumer = Consumer(encoder, encoder, self._pooled, PaddingCheck())
         self._tickets = itertools.count()
         self._waiting: dict[int, Sequence[int]] = {}
 
@@ -66,7 +66,7 @@ class Embedder:
         # The mask hides the padding, so any token serves.
         ids = torch.tensor([[*text, *[0] * (longest - len(text))] for text in texts])
         mask = torch.arange(longest) < torch.tensor([[len(text)] for text in texts])
-        with reading(self._reader):
+        with consumed_by(self._consumer):
             pooled = self._pooled(self._encoder, ids, mask.long())
         return pooled.cpu()
 

@@ -10,7 +10,7 @@ from opdeck._migrations.layer_pickles import fill_layer
 from opdeck._utils.imports import require
 from opdeck._utils.pickles import State
 from opdeck._utils.torch_internals import make_wrapper
-from opdeck.integrations.transformers.experts import QuantizedExperts
+from opdeck.integrations.transformers.experts.quantized import QuantizedExperts
 from opdeck.nn import QuantizedLinear, QuantizedWeight
 from opdeck.ops.linear.packings.layout import Layout
 from opdeck.quantization.weight import become, from_tiles

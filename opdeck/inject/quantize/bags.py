@@ -6,7 +6,8 @@ from opdeck._utils.methods import has_own_forward
 from opdeck._utils.tensors import FLOAT_TYPES, has_values
 from opdeck.embeddings.serving.bag import QuantizedEmbeddingBag
 
-from .planning import MODES, holders_of_weights, saves_itself
+from .planning import MODES
+from .structure import holders_of_weights, saves_itself
 
 
 def quantize_bags(model: nn.Module, quantize: str, excluded: set[nn.Module]) -> int:

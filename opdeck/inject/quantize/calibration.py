@@ -11,8 +11,9 @@ from opdeck._utils.torch_internals import Args, Kwargs
 from opdeck.inject.verification import Sample, run_on
 from opdeck.nn.layers import matrices
 
-from .planning import Plan, output_head
+from .planning import Plan
 from .probing import Prober, Use
+from .structure import output_head
 
 # The measurements of one pass may hold so many bytes, or a quarter of the layers' if that is more.
 _LEAST_BUDGET = 256 << 20

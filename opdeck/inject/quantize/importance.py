@@ -17,8 +17,8 @@ _ROWS = 256  # at a time, so that no weight is there twice
 
 
 class FeedForward(NamedTuple):
-    feeders: list[nn.Module]
-    last: nn.Module
+    up_layers: list[nn.Module]
+    down_layer: nn.Module
     norm: nn.Module | None  # the one that makes its input, where that is known
 
 
@@ -27,12 +27,12 @@ def feed_forward_blocks(model: nn.Module) -> list[FeedForward]:
     blocks = []
     for module in model.modules():
         children = {name: base_layer(child) for name, child in module.named_children()}
-        feeders = [children[name] for name in UP_PROJECTIONS if name in children]
-        last = [children[name] for name in DOWN_PROJECTIONS if name in children]
-        if feeders and len(last) == 1:
+        up_layers = [children[name] for name in UP_PROJECTIONS if name in children]
+        down_layer = [children[name] for name in DOWN_PROJECTIONS if name in children]
+        if up_layers and len(down_layer) == 1:
             parent = parents.get(module)
             norm = None if parent is None else feed_forward_norm(parent)
-            blocks.append(FeedForward(feeders, last[0], norm))
+            blocks.append(FeedForward(up_layers, down_layer[0], norm))
     return blocks
 
 
@@ -41,7 +41,9 @@ class Importance:
 
     def __init__(self, model: nn.Module) -> None:
         blocks = feed_forward_blocks(model)
-        self._blocks = {layer: block for block in blocks for layer in (*block.feeders, block.last)}
+        self._blocks = {
+            layer: block for block in blocks for layer in (*block.up_layers, block.down_layer)
+        }
         self._energies: dict[nn.Module, Tensor] = {}
         self._seen: set[nn.Module] = set()
 
@@ -49,8 +51,8 @@ class Importance:
         """While a model loads, what a layer's estimate needs may come after the layer."""
         if (block := self._blocks.get(layer)) is None:
             return True
-        if layer is block.last:
-            return all(m in self._seen or m not in planned for m in block.feeders)
+        if layer is block.down_layer:
+            return all(m in self._seen or m not in planned for m in block.up_layers)
         return not getattr(getattr(block.norm, "weight", None), "is_meta", False)
 
     def estimate(self, layer: nn.Module) -> Tensor | None:
@@ -60,11 +62,11 @@ class Importance:
         if block is None or weight is None or weight.is_meta:
             return None
         width = weight.shape[1]
-        if layer is block.last:
-            energies = [self._energies.pop(m) for m in block.feeders if m in self._energies]
-            if len(energies) < len(block.feeders) or any(len(e) % width for e in energies):
+        if layer is block.down_layer:
+            energies = [self._energies.pop(m) for m in block.up_layers if m in self._energies]
+            if len(energies) < len(block.up_layers) or any(len(e) % width for e in energies):
                 return None
-            gates = [_about_one(e).to(weight.device).view(-1, width) for e in energies]
+            gates = [_normalized(e).to(weight.device).view(-1, width) for e in energies]
             return torch.cat(gates).prod(0)
         gain = getattr(block.norm, "weight", None)
         if gain is not None and gain.shape == (width,):
@@ -77,6 +79,6 @@ class Importance:
         return inputs
 
 
-def _about_one(energies: Tensor) -> Tensor:
+def _normalized(energies: Tensor) -> Tensor:
     """Keeps their products in range. A power of two rounds nothing, whichever rows a shard has."""
     return energies / 2.0 ** math.frexp(float(energies.mean()))[1]

@@ -1,4 +1,4 @@
-"""Shares int4's bytes out among a model's matrices, so that their noise does the least harm.
+"""Shares int4's bytes out among a model's matrices, so that their noise does the least sensitivity.
 
 It looks at names and shapes only. So a model that is not loaded yet, and each rank of a sharded
 one, get the same plan.
@@ -27,7 +27,7 @@ class Layer(NamedTuple):
 
 class _Step(NamedTuple):
     precisions: tuple[Precision, ...]
-    harm: float
+    error: float  # the quantization noise, weighted by each matrix's sensitivity
     bytes: int
 
 
@@ -43,18 +43,23 @@ def mixed(
     layers: Mapping[str, Layer], budget: float, *, for_gguf: bool
 ) -> dict[str, tuple[Precision, ...]]:
     """Each layer starts with its least bits. The steps that gain most for a byte come first."""
-    ladders = {name: _ladder(layer, for_gguf) for name, layer in layers.items()}
-    taken = {name: ladder[0] for name, ladder in ladders.items()}
+    options = {name: _options(layer, for_gguf) for name, layer in layers.items()}
+    taken = {name: steps[0] for name, steps in options.items()}
     spare = budget - sum(step.bytes for step in taken.values())
-    rises = [(name, *pair) for name, ladder in ladders.items() for pair in pairwise(ladder)]
-    rises.sort(key=lambda rise: (rise[2].harm - rise[1].harm) / (rise[2].bytes - rise[1].bytes))
-    for name, low, high in rises:
+    upgrades = [(name, *pair) for name, steps in options.items() for pair in pairwise(steps)]
+    upgrades.sort(key=lambda upgrade: _error_per_byte(*upgrade[1:]))
+    for name, low, high in upgrades:
         if taken[name] is low and (cost := high.bytes - low.bytes) <= spare:
             taken[name], spare = high, spare - cost
     return {name: step.precisions for name, step in taken.items()}
 
 
-def _ladder(layer: Layer, for_gguf: bool) -> list[_Step]:
+def _error_per_byte(low: _Step, high: _Step) -> float:
+    """The change in error for each added byte, which is negative."""
+    return (high.error - low.error) / (high.bytes - low.bytes)
+
+
+def _options(layer: Layer, for_gguf: bool) -> list[_Step]:
     def choices(matrix: Matrix) -> dict[int, Choice]:
         rows, width = matrix.shape[-2:]
         if for_gguf:
@@ -67,7 +72,7 @@ def _ladder(layer: Layer, for_gguf: bool) -> list[_Step]:
     for bits in by_bits[0]:
         if bits >= layer.least_bits and all(bits in each for each in by_bits):
             pairs = [(m, each[bits]) for m, each in zip(layer.matrices, by_bits, strict=True)]
-            harm = sum(matrix.role.harm * choice.noise for matrix, choice in pairs)
+            error = sum(matrix.role.sensitivity * choice.noise for matrix, choice in pairs)
             size = sum(math.prod(matrix.shape[:-2]) * choice.bytes for matrix, choice in pairs)
-            steps.append(_Step(tuple(choice.precision for _, choice in pairs), harm, size))
+            steps.append(_Step(tuple(choice.precision for _, choice in pairs), error, size))
     return steps

@@ -1,20 +1,17 @@
 """Chooses which of a model's modules are quantized, and how."""
 
-import contextlib
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-import torch
 from torch import nn
 
 from opdeck.inject.families.registry import SENSITIVE_LAYERS
 from opdeck.inject.libraries import LIBRARIES
-from opdeck.nn import QuantizedWeight, libraries
-from opdeck.nn.layers import base_layer, is_transposed, is_transposed_linear, matrices, matrix_names
-from opdeck.nn.libraries import foreign_layer
+from opdeck.nn import QuantizedWeight
+from opdeck.nn.layers import base_layer, is_transposed, matrices, matrix_names
 from opdeck.ops.linear.packings.layout import BLOCK
 from opdeck.parallel.shards.state import shard_specs_of
 
@@ -22,10 +19,21 @@ from . import roles
 from .mixing import Layer, Matrix, mixed, q4_k_m_bytes
 from .precisions import Q8_0, Precision
 from .probing import Prober, Use
+from .structure import (
+    custom_adapters,
+    extra_token_embeddings,
+    float_routers,
+    is_rms_decoder,
+    linear_routers,
+    output_head,
+    saves_itself,
+    tied_modules,
+    token_embeddings,
+)
 
 MODES = {"int8": 8, "int4": 4}
 _GROUP_SIZES = {8: 64, 4: 32}
-# A head's harm differs a hundredfold among models, and its shape does not tell.
+# A head's sensitivity differs a hundredfold among models, and its shape does not tell.
 _LEAST_HEAD_BITS = 6
 
 Plan = Mapping[str, tuple[Precision, ...]]  # by module name, for each of its matrices
@@ -58,12 +66,12 @@ def plan_quantization(
         for module, name in names.items()
         if name.rpartition(".")[2] in SENSITIVE_LAYERS
     }
-    routers = _linear_routers(model)
-    tables = tokens | _token_tables(model)
-    unwanted = excluded | _routers(model) | _adapters(model)
+    routers = linear_routers(model)
+    tables = tokens | extra_token_embeddings(model)
+    unwanted = excluded | float_routers(model) | custom_adapters(model)
     uniform: dict[nn.Module, Precision] = {}
-    ends: dict[nn.Module, roles.Role] = {}
-    for holders in _tied_modules(model):
+    outer_roles: dict[nn.Module, roles.Role] = {}
+    for holders in tied_modules(model):
         # A tied weight is quantized for all who hold it, or for none.
         if unwanted.intersection(holders):
             continue
@@ -77,15 +85,18 @@ def plan_quantization(
             uniform[first] = Precision(bits, _dividing_group(first, bits))
         elif uses[first] is not Use.EMBEDDING:
             if head in holders or tokens.intersection(holders):
-                ends[first] = roles.HEAD
-            if first in ends or first in sensitive or first in routers:
+                outer_roles[first] = roles.HEAD
+            if first in outer_roles or first in sensitive or first in routers:
                 bits = 8
             uniform[first] = Precision(bits, _GROUP_SIZES[bits])
         elif tables.intersection(holders):
-            uniform[first], ends[first] = Precision(8, _dividing_group(first, 8)), roles.TABLE
+            uniform[first], outer_roles[first] = (
+                Precision(8, _dividing_group(first, 8)),
+                roles.EMBEDDINGS,
+            )
     # Other models keep free offsets, which no folder of theirs has to hold.
     if quantize == "int4" and (for_gguf or saves_itself(model)):
-        return _mixed_plan(model, uniform, ends, routers, for_gguf)
+        return _mixed_plan(model, uniform, outer_roles, routers, for_gguf)
     return {
         names[module]: (Q8_0 if for_gguf else precision,) * len(matrix_names(module))
         for module, precision in uniform.items()
@@ -95,28 +106,33 @@ def plan_quantization(
 def _mixed_plan(
     model: nn.Module,
     uniform: dict[nn.Module, Precision],
-    ends: dict[nn.Module, roles.Role],
+    outer_roles: dict[nn.Module, roles.Role],
     routers: set[nn.Module],
     for_gguf: bool,
 ) -> Plan:
     """In no more bytes than `uniform` takes, and for a decoder in no more than Q4_K_M does."""
     names = {module: name for name, module in model.named_modules()}
-    is_decoder = _is_rms_decoder(model)
+    is_decoder = is_rms_decoder(model)
     # An adapter's layer stands for the one inside it.
     known_as = {base_layer(module): name for module, name in reversed(names.items())}
     shapes = {m: _whole_shapes(m, known_as.get(m, names[m])) for m in uniform}
-    inner = {n: s for module in uniform if module not in ends for n, s in shapes[module].items()}
+    inner = {
+        n: s for module in uniform if module not in outer_roles for n, s in shapes[module].items()
+    }
     role_of = roles.roles_of(inner, feeds_a_head=is_decoder)
-    layers, ceiling = {}, 0
+    layers, uniform_bytes = {}, 0
     for module, precision in uniform.items():
-        if module in routers or (module in ends and not (is_decoder or for_gguf)):
+        if module in routers or (module in outer_roles and not (is_decoder or for_gguf)):
             least_bits = 8
         else:
-            least_bits = _LEAST_HEAD_BITS if ends.get(module) is roles.HEAD else 4
-        own = [Matrix(shape, ends.get(module) or role_of[n]) for n, shape in shapes[module].items()]
+            least_bits = _LEAST_HEAD_BITS if outer_roles.get(module) is roles.HEAD else 4
+        own = [
+            Matrix(shape, outer_roles.get(module) or role_of[n])
+            for n, shape in shapes[module].items()
+        ]
         layers[names[module]] = Layer(own, least_bits)
-        ceiling += sum(_uniform_bytes(shape, precision, is_decoder) for shape, _ in own)
-    budgets = [] if for_gguf else [float(ceiling)]
+        uniform_bytes += sum(_uniform_bytes(shape, precision, is_decoder) for shape, _ in own)
+    budgets = [] if for_gguf else [float(uniform_bytes)]
     if is_decoder or for_gguf:
         budgets.append(q4_k_m_bytes(layers))
     return mixed(layers, min(budgets), for_gguf=for_gguf)
@@ -141,124 +157,6 @@ def _uniform_bytes(shape: Sequence[int], precision: Precision, is_decoder: bool)
     if is_decoder and precision.bits == 8:  # which would do with one scale a row
         size = min(size, Precision(8, width).bytes_of(rows, width))
     return math.prod(stack) * size
-
-
-def _is_rms_decoder(model: nn.Module) -> bool:
-    """Whether it is a language model of today's kind, whose head follows a norm with no bias.
-
-    After a layer norm, as in GPT-2 and BERT, a few of the head's inputs are always huge.
-    """
-    head, config = output_head(model), getattr(model, "config", None)
-    if head is None or getattr(config, "is_encoder_decoder", False):
-        return False
-    widths = {parameter.shape[-1:] for parameter in head.parameters() if parameter.dim() == 2}
-    for module in reversed(list(model.modules())):
-        own = dict(module.named_parameters(recurse=False))
-        if "weight" in own and own["weight"].shape in widths:
-            return "bias" not in own and not isinstance(module, nn.LayerNorm)
-    return True
-
-
-# A model of any library may have these methods, which are transformers' convention.
-
-
-def output_head(model: nn.Module) -> nn.Module | None:
-    if (head := getattr(model, "get_output_embeddings", lambda: None)()) is None:
-        return None
-    head = base_layer(head)
-    for library in LIBRARIES:
-        if (original := library.frozen_original(head)) is not None:
-            return original
-    return head
-
-
-def token_embeddings(model: nn.Module) -> set[nn.Module]:
-    found: set[nn.Module] = set()
-    for module in model.modules():
-        if getter := getattr(module, "get_input_embeddings", None):
-            with contextlib.suppress(AttributeError, NotImplementedError):
-                found.update(getter().modules())
-    return found
-
-
-def _token_tables(model: nn.Module) -> set[nn.Module]:
-    found: set[nn.Module] = set()
-    for library in libraries.LIBRARIES:
-        for module in model.modules():
-            for table in library.token_tables(module):
-                found.update(table.modules())  # it may be an adapter around the table
-    return found
-
-
-def saves_itself(model: nn.Module) -> bool:
-    """Whether some of it is saved in a checkpoint that other programs open too."""
-    return any(hasattr(module, "save_pretrained") for module in model.modules())
-
-
-def holders_of_weights(model: nn.Module) -> dict[int, list[nn.Module]]:
-    """The modules that hold each matrix, by its id, so that no float weight is kept alive."""
-    holders: dict[int, list[nn.Module]] = {}
-    for module in model.modules():
-        for parameter in module.parameters(recurse=False):
-            if parameter.dim() > 1 and parameter.numel():
-                holders.setdefault(id(parameter), []).append(module)
-    return holders
-
-
-def matrix_ids(module: nn.Module) -> list[int]:
-    return [id(module._parameters.get(name)) for name in matrix_names(module)]
-
-
-def _tied_modules(model: nn.Module) -> Iterable[list[nn.Module]]:
-    """The groups of modules that have the same matrices, which no other module holds."""
-    holders_by_id = holders_of_weights(model)
-    for key, holders in holders_by_id.items():
-        if any(isinstance(module, torch.jit.ScriptModule) for module in holders):
-            continue
-        ids = matrix_ids(holders[0])
-        is_whole = all(holders_by_id.get(each) == holders for each in ids)
-        if ids[:1] == [key] and is_whole and all(matrix_ids(m) == ids for m in holders):
-            yield holders
-
-
-def _beside_experts(model: nn.Module) -> Iterator[tuple[nn.Module, int]]:
-    """Each sibling of experts that is no foreign layer itself, with the number of those experts."""
-    for parent in model.modules():
-        layers = {child: foreign_layer(base_layer(child)) for child in parent.children()}
-        for child, layer in layers.items():
-            if layer is not None and layer.is_experts:
-                count = len(getattr(base_layer(child), layer.matrices[0]))
-                yield from ((other, count) for other in layers if layers[other] is None)
-
-
-def _routers(model: nn.Module) -> set[nn.Module]:
-    """Beside experts, whatever is not a plain linear layer."""
-    return {module for module, _ in _beside_experts(model) if type(module) is not nn.Linear}
-
-
-def _linear_routers(model: nn.Module) -> set[nn.Module]:
-    """The linear layers that score experts, whose picks int4's errors would change."""
-    routers: set[nn.Module] = set()
-    for module, count in _beside_experts(model):
-        linears = [part for part in module.modules() if isinstance(part, nn.Linear)]
-        # LongCat's router also scores experts that have no weights, at most as many again.
-        if linears and count <= linears[-1].out_features <= 2 * count:
-            routers.update(linears)
-    return routers
-
-
-def _adapters(model: nn.Module) -> set[nn.Module]:
-    """If a linear layer is frozen, the modules with trainable bare matrices: a home-made LoRA's."""
-    layers = {m for m in model.modules() if isinstance(m, nn.Linear) or is_transposed_linear(m)}
-    if all(p.requires_grad for m in layers for p in m.parameters(recurse=False)):
-        return set()
-    return {
-        module
-        for module in set(model.modules()) - layers
-        if not isinstance(module, nn.Embedding)
-        and any(p.requires_grad and p.dim() == 2 for p in module.parameters(recurse=False))
-        and foreign_layer(module) is None
-    }
 
 
 def _dividing_group(module: nn.Module, bits: int) -> int:

@@ -129,35 +129,35 @@ def _inputs(module: nn.Module, weights: list[nn.Parameter], fake: _Fake) -> Iter
 
 
 def _use_on(module: nn.Module, x: Tensor, is_training: bool, fake: _Fake) -> Use | None:
-    twin, weights = _fake_copy(module, fake), {}
+    probe, weights = _fake_copy(module, fake), {}
     for name in matrix_names(module):
-        floats = twin.get_parameter(name)
+        floats = probe.get_parameter(name)
         layout = choose_layout(floats.shape[0], floats.shape[1], 8, None)
         tiles = PackedMatrix([fake(layout.shape, torch.uint8)], "tiles", layout)
         weights[name] = nn.Parameter(from_matrix(tiles, floats.dtype))
-    watcher = _Watcher(weights, [twin.get_parameter(name) for name in weights], x)
-    twin._parameters.update(weights)
+    watcher = _Watcher(weights, [probe.get_parameter(name) for name in weights], x)
+    probe._parameters.update(weights)
     with contextlib.suppress(_NeedsFloatsError), torch.set_grad_enabled(is_training), watcher:
-        twin.train(is_training)  # a module may merge an adapter into its weight here
-        twin.forward(x)
-    is_kept = all(twin._parameters.get(name) is weight for name, weight in weights.items())
+        probe.train(is_training)  # a module may merge an adapter into its weight here
+        probe.forward(x)
+    is_kept = all(probe._parameters.get(name) is weight for name, weight in weights.items())
     return watcher.verdict() if is_kept else None
 
 
 def _fake_copy(module: nn.Module, fake: _Fake) -> nn.Module:
     """It shares no state that a call could change, such as a cache in an attribute."""
-    twin = shallow_copy(module)
+    probe = shallow_copy(module)
     copies: dict[int, object] = {
-        id(module.get_submodule(name)): part for name, part in twin.named_modules()
+        id(module.get_submodule(name)): part for name, part in probe.named_modules()
     }
     for parameter in module.parameters():
         copies[id(parameter)] = nn.Parameter(fake(parameter.shape, parameter.dtype), False)
-    copies.update((id(part), part) for part in twin.modules())
+    copies.update((id(part), part) for part in probe.modules())
     with _FakeCopies(fake):
-        for part in twin.modules():
+        for part in probe.modules():
             attributes = vars(part)
             attributes.update(copy.deepcopy(attributes, copies))
-    return twin
+    return probe
 
 
 class _FakeCopies(TorchFunctionMode):

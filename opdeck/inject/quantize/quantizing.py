@@ -2,7 +2,6 @@
 
 from torch import Tensor, nn
 
-from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.nn.layers import (
     adopt,
     is_adopted,
@@ -11,10 +10,11 @@ from opdeck.nn.layers import (
     matrix_names,
     quantized_weights,
 )
-from opdeck.quantization.weight import fit
+from opdeck.quantization.weight import fit, require_kernel_dtype
 
 from .importance import Importance
-from .planning import Plan, holders_of_weights, matrix_ids
+from .planning import Plan
+from .structure import holders_of_weights, matrix_ids
 
 
 class Quantizer:
@@ -56,10 +56,7 @@ class Quantizer:
         weights = []
         try:
             for values, precision in zip(matrices(layer).values(), precisions, strict=True):
-                if values.dtype not in FLOAT_TYPES:
-                    raise TypeError(
-                        f"the weight must be float32, bfloat16 or float16, not {values.dtype}"
-                    )
+                require_kernel_dtype(values)
                 bits, group_size, scheme, multiples = precision
                 weight = fit(values, bits, group_size, moments, scheme, multiples)
                 weights.append(nn.Parameter(weight))

@@ -1,7 +1,7 @@
 """What a matrix's name and shape say about its part in a model. They are known before its values.
 
 Rounding adds the same relative noise to any matrix's output, whatever its size. So by default each
-does as much harm as any other, and a small one is the cheaper to protect.
+does as much sensitivity as any other, and a small one is the cheaper to protect.
 """
 
 import re
@@ -13,13 +13,13 @@ from opdeck.inject.families.registry import DOWN_PROJECTIONS, UP_PROJECTIONS
 
 _VALUES = {"v_proj", "value", "v"}
 _QUERIES_AND_KEYS = {"q_proj", "k_proj", "query", "key", "q", "k"}
-_JOINED_ATTENTION = {"qkv_proj", "c_attn", "query_key_value", "in_proj_qkv", "qkv", "Wqkv"}
-_JOINED_GATES = {"gate_up_proj", "input_linear"}
+_FUSED_QKV = {"qkv_proj", "c_attn", "query_key_value", "in_proj_qkv", "qkv", "Wqkv"}
+_FUSED_GATE_UP = {"gate_up_proj", "input_linear"}
 _DOWN = {*DOWN_PROJECTIONS, "output_linear", "w2"}
-_OPENING = {*_VALUES, *_QUERIES_AND_KEYS, *_JOINED_ATTENTION, *_JOINED_GATES, *UP_PROJECTIONS}
-_HARM = {
-    **dict.fromkeys(_JOINED_GATES, 2.0),  # as its parts together
-    **dict.fromkeys(_JOINED_ATTENTION, 3.5),
+_COLUMN_PARALLEL = {*_VALUES, *_QUERIES_AND_KEYS, *_FUSED_QKV, *_FUSED_GATE_UP, *UP_PROJECTIONS}
+_SENSITIVITY = {
+    **dict.fromkeys(_FUSED_GATE_UP, 2.0),  # as its parts together
+    **dict.fromkeys(_FUSED_QKV, 3.5),
     **dict.fromkeys(_VALUES, 1.5),  # no softmax damps their errors
     **dict.fromkeys(("down_proj", "output_linear", "w2"), 2.0),  # gates make a few inputs huge
     "o_proj": 0.5,  # it adds only an average
@@ -30,13 +30,13 @@ _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 class Role(NamedTuple):
-    harm: float  # of its noise, against that of a usual matrix
+    sensitivity: float  # of its noise, against that of a usual matrix
     keeps_whole_rows: bool  # tensor parallelism divides its outputs, if anything
     is_favoured: bool  # by Q4_K_M
 
 
 HEAD = Role(64.0, keeps_whole_rows=True, is_favoured=True)
-TABLE = Role(8.0, keeps_whole_rows=True, is_favoured=False)
+EMBEDDINGS = Role(8.0, keeps_whole_rows=True, is_favoured=False)
 
 
 class _Place(NamedTuple):
@@ -60,10 +60,10 @@ def roles_of(shapes: Mapping[str, Sequence[int]], *, feeds_a_head: bool) -> dict
         (rows, width), kind = shapes[name][-2:], place.within.rpartition(".")[2]
         depth, alike = depths[place.stack], blocks[place.stack, place.within]
         is_attention = "attn" in place.within or "attention" in place.within.lower()
-        by_depth = _by_depth(place.block, depth, is_last_word=feeds_a_head and not is_attention)
+        by_depth = _by_depth(place.block, depth, is_output_mlp=feeds_a_head and not is_attention)
         roles[name] = Role(
-            _HARM.get(kind, 1.0) * by_depth / experts[place],
-            keeps_whole_rows=kind in _OPENING or (kind not in _DOWN and rows >= 2 * width),
+            _SENSITIVITY.get(kind, 1.0) * by_depth / experts[place],
+            keeps_whole_rows=kind in _COLUMN_PARALLEL or (kind not in _DOWN and rows >= 2 * width),
             is_favoured=(kind in _VALUES and _is_favoured(alike.index(place.block), len(alike)))
             or (kind in _DOWN and not is_attention and _is_favoured(place.block, depth)),
         )
@@ -76,10 +76,10 @@ def _place_of(name: str) -> _Place:
     return _Place(name[: index.start()], int(index[0]), _INDEX.sub("", name[index.end() :]))
 
 
-def _by_depth(block: int, depth: int, *, is_last_word: bool) -> float:
+def _by_depth(block: int, depth: int, *, is_output_mlp: bool) -> float:
     if depth == 1:
         return 1.0
-    if is_last_word and (from_end := depth - 1 - block) < len(_LAST_BLOCKS):
+    if is_output_mlp and (from_end := depth - 1 - block) < len(_LAST_BLOCKS):
         return _LAST_BLOCKS[from_end]
     # The blocks in the middle matter least.
     return _FIRST_BLOCK if block == 0 else 1 + abs(block / (depth - 1) - 0.5)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._utils.errors import tolerating
+from opdeck._utils.tensors import seeded_randn
 from opdeck.nn import QuantizedLinear
 from opdeck.nn.layers import base_layer, float_class, is_transposed_linear, was_transposed
 
@@ -74,23 +75,19 @@ def _output(
     adapter: "BaseTunerLayer", layer: QuantizedLinear, *, is_transposed: bool, merges: bool
 ) -> Tensor | None:
     """That of a copy of the adapter on a float layer, or None if it raises."""
-    generator = torch.Generator().manual_seed(0)
-
-    def noise(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device="cpu").to(layer.weight.device)
-
+    noise = seeded_randn(device=layer.weight.device)
     base = _float_layer(layer, is_transposed)
     with tolerating(Exception):
-        twin = copy.deepcopy(adapter, {id(layer): base}).float().eval()
-        _orient(twin, is_transposed)
-        if twin.merged:
-            twin.unmerge()
-        for weight in twin.parameters():  # a new adapter changes nothing, on either kind of layer
+        probe = copy.deepcopy(adapter, {id(layer): base}).float().eval()
+        _orient(probe, is_transposed)
+        if probe.merged:
+            probe.unmerge()
+        for weight in probe.parameters():  # a new adapter changes nothing, on either kind of layer
             if weight.is_floating_point() and weight is not base.weight:
                 weight.add_(noise(*weight.shape))
         if merges:
-            twin.merge(adapter_names=_adapter_names(twin))
-        return (base_layer(twin) if merges else twin)(noise(1, 4, layer.weight.shape[1]))
+            probe.merge(adapter_names=_adapter_names(probe))
+        return (base_layer(probe) if merges else probe)(noise(1, 4, layer.weight.shape[1]))
     return None
 
 

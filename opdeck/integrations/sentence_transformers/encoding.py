@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from opdeck.graphs.guards.trace import is_foreign, trust
-from opdeck.inject.padding import Reader, reading
+from opdeck.inject.padding import Consumer, consumed_by
 
 # Of the arguments of `encode`, so many come before `output_value`.
 _BEFORE_OUTPUT_VALUE = 5
@@ -20,7 +20,7 @@ def encode(stock: Callable[..., object], model: nn.Module, /, *args: Any, **kwar
     is_pooled = output == "sentence_embedding" and len(args) <= _BEFORE_OUTPUT_VALUE
     if encoder is None or not is_pooled or is_foreign(model):
         return stock(model, *args, **kwargs)
-    with reading(Reader(model, encoder, _sentence_embedding, None)):
+    with consumed_by(Consumer(model, encoder, _sentence_embedding, None)):
         return stock(model, *args, **kwargs)
 
 

@@ -9,14 +9,14 @@ from . import release
 if TYPE_CHECKING:
     from .attachment import load_state_dict_hook
     from .config import QuantizationConfig
-    from .experts import QuantizedExperts
+    from .experts.quantized import QuantizedExperts
     from .generation.kv_cache.narrow import NarrowCache
     from .kernel_hooks.layers import KernelRepository, kernel_mapping
     from .kernel_hooks.models import KernelConfig, kernelize
     from .kernel_hooks.report import kernel_report
     from .pretrained import load_model, load_tokenizer
     from .saving.by_name import save_model
-    from .unnamed_tokenizer import UnnamedTokenizer
+    from .sources.unnamed_tokenizer import UnnamedTokenizer
 
 __all__ = [
     "KernelConfig",
@@ -39,8 +39,8 @@ _HOMES = {
     "KernelRepository": "kernel_hooks.layers",
     "NarrowCache": "generation.kv_cache.narrow",
     "QuantizationConfig": "config",
-    "QuantizedExperts": "experts",
-    "UnnamedTokenizer": "unnamed_tokenizer",
+    "QuantizedExperts": "experts.quantized",
+    "UnnamedTokenizer": "sources.unnamed_tokenizer",
     "kernel_mapping": "kernel_hooks.layers",
     "kernel_report": "kernel_hooks.report",
     "kernelize": "kernel_hooks.models",
@@ -55,7 +55,7 @@ def register() -> None:
     """For when transformers has made its registries of quantizers. It never raises."""
     with release.registering():
         # The module registers itself, since it may be the one that is importing transformers.
-        from . import quantizer  # noqa: F401
+        from .loading import quantizer  # noqa: F401
 
 
 def __getattr__(name: str) -> object:

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +58,7 @@ def forget_quantizer(model: nn.Module) -> None:
 
 
 def load_state_dict_hook(
-    model: "PreTrainedModel", state_dict: dict[str, Tensor], prefix: str, *args: Any
+    model: "PreTrainedModel", state_dict: dict[str, Tensor], prefix: str, *args: object
 ) -> None:
     """A pre-hook with which `load_state_dict` takes the tensors of a quantized model's files.
 
@@ -109,11 +109,18 @@ def pretrained_models(model: nn.Module) -> "list[PreTrainedModel]":
     return [module for module in model.modules() if isinstance(module, base)]
 
 
-def _attach_quantizer(model: "PreTrainedModel") -> None:
+def quantization_mode(model: nn.Module) -> str | None:
+    """The `quantize` argument that describes the model's weights, or None if all are float."""
     from opdeck.quantization.weight import QuantizedWeight
 
     bits = {weight.bits for weight in model.parameters() if isinstance(weight, QuantizedWeight)}
     if not bits:
+        return None
+    return "int8" if bits == {8} else "int4"
+
+
+def _attach_quantizer(model: "PreTrainedModel") -> None:
+    if (mode := quantization_mode(model)) is None:
         return
     # With a release that opdeck refuses, the model still runs, and saving it says what is wrong.
     with tolerating(ImportError, AttributeError, TypeError, MovedTargetError):
@@ -121,8 +128,7 @@ def _attach_quantizer(model: "PreTrainedModel") -> None:
 
         from .config import QuantizationConfig
 
-        config = QuantizationConfig("int8" if bits == {8} else "int4")
-        model.hf_quantizer = AutoHfQuantizer.from_config(config)
+        model.hf_quantizer = AutoHfQuantizer.from_config(QuantizationConfig(mode))
 
 
 def _has_codes(name: str, tensors: dict[str, Tensor]) -> bool:

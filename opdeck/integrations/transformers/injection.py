@@ -30,7 +30,7 @@ class _Injection(LibraryInjection):
             inner.update(part.modules())
 
     def methods_on_kernels(self, kind: type[nn.Module]) -> Mapping[str, Callable[..., object]]:
-        from .dense_mixtures import on_chosen_experts
+        from .experts.dense_moe import on_chosen_experts
         from .kernel_hooks.hybrids.methods import methods_on_kernels
 
         return {**methods_on_kernels(kind), **on_chosen_experts(kind)}

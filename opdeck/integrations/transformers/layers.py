@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from opdeck._utils.module_copies import shallow_copy
-from opdeck._utils.tensors import are_close
+from opdeck._utils.tensors import Randn, are_close, seeded_randn
 from opdeck.graphs.guards.trace import is_library_function, trust
 from opdeck.graphs.guards.verdict import Verdict
 from opdeck.nn.libraries import ForeignLayer, LibraryLayers
 
-from .experts import QuantizedExperts, Random, seeded_random, with_small_stacks
+from .experts.quantized import QuantizedExperts, with_small_stacks
 
 trust("transformers")
 
@@ -21,7 +21,7 @@ _BATCHED_EXPERTS = ForeignLayer(("gate_up_proj", "down_proj"), True, QuantizedEx
 # `ExpertsInterface` sets these, and with them says what the module computes.
 _EXPERTS_SETTINGS = {"has_gate", "has_bias", "is_transposed"}
 
-_Trial = Callable[[nn.Module, Random], bool]
+_Trial = Callable[[nn.Module, Randn], bool]
 _verdicts: dict[object, bool] = {}  # by the class's `forward`
 
 
@@ -66,29 +66,29 @@ def _passes(trial: _Trial, module: nn.Module) -> bool:
     if not is_library_function(forward):
         return False
     if forward not in _verdicts:
-        _verdicts[forward] = Verdict(lambda _: trial(module, seeded_random())).passed
+        _verdicts[forward] = Verdict(lambda _: trial(module, seeded_randn())).passed
     return _verdicts[forward]
 
 
-def _is_batched_experts(module: nn.Module, random: Random) -> bool:
+def _is_batched_experts(module: nn.Module, random: Randn) -> bool:
     """Whether each of its gated experts takes an equal run of the rows, as Llama 4's do."""
     count, width = len(module.get_parameter("down_proj")), getattr(module, "hidden_size", 0)
-    twin = with_small_stacks(module, random, count, width)
-    stacks = {name: nn.Parameter(stack.mT) for name, stack in twin.named_parameters(recurse=False)}
-    twin._parameters.update(stacks)
-    twin.act_fn = activation = nn.Tanh()
+    probe = with_small_stacks(module, random, count, width)
+    stacks = {name: nn.Parameter(stack.mT) for name, stack in probe.named_parameters(recurse=False)}
+    probe._parameters.update(stacks)
+    probe.act_fn = activation = nn.Tanh()
     x = torch.stack([scale * random(count, width) for scale in (0.01, 1, 30)], 1)
     gate, value = (x @ stacks["gate_up_proj"]).chunk(2, -1)
     expected = (activation(gate) * value) @ stacks["down_proj"]
-    return are_close([type(twin).forward(twin, x.flatten(0, 1))], [expected.flatten(0, 1)])
+    return are_close([type(probe).forward(probe, x.flatten(0, 1))], [expected.flatten(0, 1)])
 
 
-def _is_counted_experts(module: nn.Module, random: Random) -> bool:
+def _is_counted_experts(module: nn.Module, random: Randn) -> bool:
     """Whether it takes sorted rows and each matrix's count of them, as JetMoE's layers do."""
-    twin, count = shallow_copy(module), len(module.get_parameter("weight"))
-    twin._parameters["weight"] = stack = nn.Parameter(random(count, 3, 5))
+    probe, count = shallow_copy(module), len(module.get_parameter("weight"))
+    probe._parameters["weight"] = stack = nn.Parameter(random(count, 3, 5))
     x = random(count, 2, 5)
-    actual = type(twin).forward(twin, x.flatten(0, 1), [2] * count)
+    actual = type(probe).forward(probe, x.flatten(0, 1), [2] * count)
     return are_close([actual], [(x @ stack.mT).flatten(0, 1)])
 
 

@@ -6,14 +6,12 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 import torch
-from torch import nn
 
 from opdeck.inject.injection import quantize_the_rest
 from opdeck.inject.quantize.planning import check_mode
 from opdeck.parallel.parallelize import ParallelConfig
-from opdeck.quantization.weight import QuantizedWeight
 
-from .attachment import attach, forget_quantizer
+from .attachment import attach, forget_quantizer, quantization_mode
 from .folders.finding import naming_damage
 from .folders.generation_settings import overlooked_generation_settings
 from .folders.notes import is_saved_by_opdeck
@@ -114,7 +112,7 @@ def load_source(
         file.set_generation_config(model)
     elif generation is not None:
         model.generation_config = recent_transformers().GenerationConfig.from_dict(generation)
-    if is_ours and quantize and quantize != (mode := "int8" if _bits_of(model) == {8} else "int4"):
+    if is_ours and quantize and quantize != (mode := quantization_mode(model)):
         raise ValueError(
             f"{source.name} is already quantized to {mode}; {quantize} needs the float checkpoint"
         )
@@ -146,7 +144,3 @@ def _empty(config: "PreTrainedConfig", fallback: "type[PreTrainedModel]") -> "Pr
     stored_class = getattr(recent_transformers(), config.architectures[0], fallback)
     with torch.device("meta"):
         return stored_class._from_config(copy.deepcopy(config))
-
-
-def _bits_of(model: nn.Module) -> set[int]:
-    return {p.bits for p in model.parameters() if isinstance(p, QuantizedWeight)}

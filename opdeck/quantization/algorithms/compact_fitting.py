@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opdeck.ops.linear.packings.layout import Codes, Layout
-from opdeck.ops.linear.packings.schemes import UNIT_COLUMNS, Levels, Scales, Scheme
+from opdeck.ops.linear.packings.schemes import Levels, Scales, Scheme
+from opdeck.quantization.packings.conversion import HALF_STEP, groups_per_unit
 
 from . import scale_search
 from .levels import LevelSet
 
 INT8_MULTIPLES = range(-128, 128)
-_HALF_STEP, _HALF_MOST = 2.0**-24, torch.finfo(torch.float16).max
+_HALF_MAX = torch.finfo(torch.float16).max
 # A usual scale must be so many of fp16's least steps, or rounding it would undo the search.
 _LEAST_STEPS = 64
 
@@ -39,11 +40,11 @@ def range_obstacle(peaks: Tensor, bits: int, scheme: Scheme) -> str | None:
         return None
     is_live = peaks > 0
     levels = LevelSet.of(scheme.levels, bits)
-    least = _LEAST_STEPS * _HALF_STEP * (levels.most - levels.least) / 2
+    least = _LEAST_STEPS * HALF_STEP * (levels.most - levels.least) / 2
     if 2 * (is_live & (peaks < least)).sum() > is_live.sum():
         return f"most of its rows have no value above {least:.0e}"
     # An offset is about as large as the values, and the search may go a little beyond them.
-    if peaks.max() > (most := _HALF_MOST / 2):
+    if peaks.max() > (most := _HALF_MAX / 2):
         return f"it has a value above {most:.0f}"
     return None
 
@@ -124,7 +125,7 @@ def _storable(
 
     def units_of(numbers: Tensor) -> tuple[Tensor, Tensor]:
         """For each span of columns, and again for each group."""
-        count = UNIT_COLUMNS // layout.group_size if layout.groups > 1 else 1
+        count = groups_per_unit(layout)
         spans = F.pad(numbers.abs(), (0, -layout.groups % count)).unflatten(1, (-1, count))
         units = _as_half(spans.amax(-1) / multiples[-1])
         return units, units.repeat_interleave(count, 1)[:, : layout.groups]
@@ -147,5 +148,5 @@ def _storable(
 
 def _as_half(numbers: Tensor) -> Tensor:
     """fp16 values, as fp32. Subnormal ones are rounded up, since a smaller scale would clip."""
-    coarse = (numbers.abs() / _HALF_STEP).ceil_().mul_(_HALF_STEP).mul_(numbers.sign())
+    coarse = (numbers.abs() / HALF_STEP).ceil_().mul_(HALF_STEP).mul_(numbers.sign())
     return coarse.half().float()

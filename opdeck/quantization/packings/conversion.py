@@ -17,7 +17,7 @@ from .matrix import PackedMatrix
 from .registry import PACKINGS
 
 _SIGNED_BITS = {Levels.IQ4: 8, Levels.FP4: 5}  # that a table's levels need
-_HALF_STEP = 2.0**-24  # every fp16 number is a multiple of it
+HALF_STEP = 2.0**-24  # every fp16 number is a multiple of it
 _LARGEST_MULTIPLE = 127
 
 
@@ -103,9 +103,14 @@ def exact_in(scheme: Scheme, codes: Codes, layout: Layout) -> Codes | None:
     return codes._replace(units=None) if is_exact else None
 
 
+def groups_per_unit(layout: Layout) -> int:
+    """The number of groups whose scales are multiples of the same unit."""
+    return UNIT_COLUMNS // layout.group_size if layout.groups > 1 else 1
+
+
 def _in_spans(numbers: Tensor, layout: Layout) -> Tensor:
     """`[rows, groups, kinds]` as `[rows, spans, kinds, groups in a span]`."""
-    count = UNIT_COLUMNS // layout.group_size if layout.groups > 1 else 1
+    count = groups_per_unit(layout)
     return F.pad(numbers, (0, 0, 0, -layout.groups % count)).unflatten(1, (-1, count)).mT
 
 
@@ -124,7 +129,7 @@ def find_units(numbers: Tensor, layout: Layout) -> Tensor | None:
     Quantizers give a span's largest scale about the largest multiple, so these are mostly theirs.
     Numbers that are multiples of any fp16 units have these too.
     """
-    steps = (_in_spans(numbers.cpu(), layout) / _HALF_STEP).long()
+    steps = (_in_spans(numbers.cpu(), layout) / HALF_STEP).long()
     common = functools.reduce(torch.gcd, steps.unbind(-1)).abs()
     multiples = steps // common.clamp(min=1)[..., None]
     lowest, highest = multiples.aminmax(dim=-1)
@@ -134,13 +139,13 @@ def find_units(numbers: Tensor, layout: Layout) -> Tensor | None:
     if not room.all():
         return None
     # The common divisor may be several units. That leaves the multiples small, which is rare.
-    units, is_coarse = common.float() * _HALF_STEP, (room > 1) & (largest > 0)
+    units, is_coarse = common.float() * HALF_STEP, (room > 1) & (largest > 0)
     coarse, room, finest = common[is_coarse], room[is_coarse], units[is_coarse]
     for divisor in range(2, int(room.max()) + 1 if len(room) else 0):
-        finer = (coarse // divisor).float() * _HALF_STEP
+        finer = (coarse // divisor).float() * HALF_STEP
         fits = (divisor <= room) & (coarse % divisor == 0) & (finer.half() == finer)
         finest = finer.where(fits, finest)
     units[is_coarse] = finest
-    units = units.where(highest * common * _HALF_STEP <= _LARGEST_MULTIPLE * units, -units)
+    units = units.where(highest * common * HALF_STEP <= _LARGEST_MULTIPLE * units, -units)
     units = units.half().to(numbers.device)
     return units if _are_multiples(numbers, units, layout) else None

@@ -12,10 +12,8 @@ from opdeck.ops.linear.packings import compact, packed_products
 from opdeck.ops.linear.packings.layout import TILED_SCHEMES, Codes, Layout, from_tiles, to_tiles
 from opdeck.ops.linear.packings.schemes import SCHEMES, Scheme
 
-from .holders import HELD, held_on
-from .registry import COMPACT, PACKINGS, READERS, WITH_COLUMNS, pack, packing_for
-
-Parts = Sequence[Tensor]
+from .fallbacks import FALLBACKS, fallback_on
+from .registry import COMPACT, PACKINGS, READERS, WITH_COLUMNS, Parts, pack, packing_for
 
 FLOAT = "float"  # not a packing of codes: the one part has the values themselves
 PREPARED = ("prepared", "prepared, reordered")
@@ -56,8 +54,8 @@ class PackedMatrix(NamedTuple):
         """`(count,)` for a stack, and empty for one matrix."""
         if self.packing in PREPARED:
             return tuple(self.parts[1].shape[:-3])
-        if held := HELD.get(self.packing):  # by its units
-            return tuple(self.parts[-1 - len(held.column_parts)].shape[:-3])
+        if fallback := FALLBACKS.get(self.packing):  # by its units
+            return tuple(self.parts[-1 - len(fallback.column_parts)].shape[:-3])
         is_flat = self.packing in ("rows", FLOAT) or self.packing in COMPACT
         return tuple(self.parts[0].shape[: -2 if is_flat else -3])
 
@@ -74,8 +72,8 @@ class PackedMatrix(NamedTuple):
     @property
     def compact_packing(self) -> str | None:
         """If it is compact, the packing that `unprepared` gives."""
-        if self.packing in HELD:
-            return HELD[self.packing].compact
+        if self.packing in FALLBACKS:
+            return FALLBACKS[self.packing].compact
         return self.packing if self.packing in COMPACT else None
 
     def codes(self) -> tuple[Codes, Tensor | None]:
@@ -120,7 +118,7 @@ class PackedMatrix(NamedTuple):
 
     def to(self, device: torch.device, packing: str = "") -> "PackedMatrix":
         """In that packing, or else the device's own. It shares the parts that need no change."""
-        if self.packing in PREPARED or self.packing in HELD:
+        if self.packing in PREPARED or self.packing in FALLBACKS:
             return self.unprepared().to(device, packing)
         is_devices_choice = self.packing in PACKINGS and self.packing not in SCHEMES
         can_repack = is_devices_choice and "meta" not in (device.type, self.device.type)
@@ -142,11 +140,11 @@ class PackedMatrix(NamedTuple):
         """As a device with no kernel of ours best multiplies such inputs by it, or else itself."""
         if self.packing in PREPARED:
             return self if self.parts[2].dtype is dtype else self.unprepared().prepared_for(dtype)
-        if held := HELD.get(self.packing):
-            is_ready = held.holder != "prepared" or self.parts[1].dtype is dtype
+        if fallback := FALLBACKS.get(self.packing):
+            is_ready = fallback.container != "prepared" or self.parts[1].dtype is dtype
             return self if is_ready else self.unprepared().prepared_for(dtype)
         if self.packing in COMPACT:
-            return self._held(dtype)
+            return self._in_fallback(dtype)
         if not self._can_be_prepared():
             return self
         layout, has_order = self.layout, self.packing == "reordered"
@@ -165,9 +163,9 @@ class PackedMatrix(NamedTuple):
 
     def unprepared(self) -> "PackedMatrix":
         """Undoes `prepared_for`. Only what this gives is sliced, moved or stored."""
-        if held := HELD.get(self.packing):
-            tiles = self.map(lambda *parts: held.unpack(parts, self.layout))
-            return PackedMatrix(tiles, held.compact, self.layout)
+        if fallback := FALLBACKS.get(self.packing):
+            tiles = self.map(lambda *parts: fallback.unpack(parts, self.layout))
+            return PackedMatrix(tiles, fallback.compact, self.layout)
         if self.packing not in PREPARED:
             return self
         layout, has_order = self.layout, self.packing != "prepared"
@@ -180,17 +178,19 @@ class PackedMatrix(NamedTuple):
 
         return PackedMatrix(self.map(restore), "reordered" if has_order else "rows", layout)
 
-    def _held(self, dtype: torch.dtype) -> "PackedMatrix":
+    def _in_fallback(self, dtype: torch.dtype) -> "PackedMatrix":
         layout, form = self.layout, None
-        held = held_on(self.device, layout, self.packing) if has_values(self.parts[0]) else None
-        if held is None:
+        fallback = (
+            fallback_on(self.device, layout, self.packing) if has_values(self.parts[0]) else None
+        )
+        if fallback is None:
             return self
-        if held.holder == "prepared":
-            form = widened.form_for(layout, held.scheme, self.device, dtype)
+        if fallback.container == "prepared":
+            form = widened.form_for(layout, fallback.scheme, self.device, dtype)
             if form is None and self.device.type == "cpu":
                 return self
-        parts = self.map(lambda *parts: held.pack(parts, form, dtype, layout))
-        return PackedMatrix(parts, held.packing, layout)
+        parts = self.map(lambda *parts: fallback.pack(parts, form, dtype, layout))
+        return PackedMatrix(parts, fallback.packing, layout)
 
     def _can_be_prepared(self) -> bool:
         if self.packing not in ("rows", "reordered") or not has_values(self.parts[0]):
@@ -203,10 +203,10 @@ class PackedMatrix(NamedTuple):
 
 
 def scheme_of(packing: str) -> Scheme | None:
-    """That of a compact matrix's codes, however it is held."""
+    """That of a compact matrix's codes, however it is fallback."""
     if packing in WITH_COLUMNS:
         return SCHEMES[WITH_COLUMNS[packing][0]]
-    return HELD[packing].scheme if packing in HELD else SCHEMES.get(packing)
+    return FALLBACKS[packing].scheme if packing in FALLBACKS else SCHEMES.get(packing)
 
 
 def map_matrices(function: Callable[..., Parts], parts: Parts, *, is_stack: bool) -> Parts:

@@ -1,6 +1,6 @@
 """The ways to store a quantized matrix, and which of them a device takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ from opdeck.ops.linear.checks import product_of
 from opdeck.ops.linear.packings import compact, planes
 from opdeck.ops.linear.packings.layout import Codes, Layout, fits_tiles, from_tiles, to_tiles
 from opdeck.ops.linear.packings.schemes import SCHEMES, Scheme
+
+Parts = Sequence[Tensor]  # the tensors that store one matrix, or a stack of matrices
 
 
 class Reader(NamedTuple):
@@ -119,7 +121,7 @@ def _compact_reader(scheme: Scheme) -> Reader:
 
 
 # A device chooses among the first three, and a weight keeps a compact one wherever it goes. The
-# others are made from these, in matrix.py and holders.py.
+# others are made from these, in matrix.py and fallbacks.py.
 PACKINGS = {
     "tiles": Packing(
         fits_tiles,

@@ -166,7 +166,7 @@ def test_a_table_that_was_added_to_a_model_can_still_be_trained():
 def test_a_file_with_routers_at_int4_loads_as_it_was_stored(tmp_path, monkeypatch):
     stock = build("jetmoe", num_local_experts=4, kv_channels=16)
     with monkeypatch.context() as as_the_release:
-        as_the_release.setattr(planning, "_linear_routers", lambda _: set())
+        as_the_release.setattr(planning, "linear_routers", lambda _: set())
         as_the_release.setattr(planning, "saves_itself", lambda _: False)
         stored = inject_model(copy.deepcopy(stock), quantize="int4")
     stored.save_pretrained(tmp_path)

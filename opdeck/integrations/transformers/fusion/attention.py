@@ -75,7 +75,7 @@ class AttentionConfig:
     """
 
     config: PreTrainedConfig
-    stand_in: AttentionFunction | None = None  # for `attend_as`, while a block is traced
+    traced_attention: AttentionFunction | None = None  # for `attend_as`, while a block is traced
     _lookup: _Lookup | None = None
 
     def __init__(self, config: PreTrainedConfig) -> None:
@@ -138,7 +138,7 @@ def _attention_function(
     if not isinstance(config, AttentionConfig) or config._lookup is None:
         stock = _latest.lookup.function(_latest.implementation)
         return stock(module, query, key, value, attention_mask, *more, **options)
-    attend = config.stand_in or attend_as
+    attend = config.traced_attention or attend_as
     return attend(config._lookup, module, query, key, value, attention_mask, *more, **options)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opdeck._utils.tensors import seeded_randn
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.graphs.guards.verdict import Recording, Verdict
 from opdeck.ops.attention import reference
@@ -74,11 +75,7 @@ class _Module:
 
 
 def _agrees(call: Call, recording: Recording) -> bool:
-    generator = torch.Generator().manual_seed(0)
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
-
+    random = seeded_randn(torch.float64)
     heads, groups = 4, 2 if call.is_grouped else 1
     key, value = (random(1, heads // groups, _TOKENS, size) for size in (_KEY_SIZE, _VALUE_SIZE))
     # Only "sdpa" is causal without a mask. The large queries would show a clamp.

@@ -24,7 +24,7 @@ from .attention import AttentionConfig
 
 PLAIN_DATA = (type(None), bool, int, float, str)
 _OWN_TYPES = (Tensor, nn.Parameter, QuantizedWeight)
-_OF_EVERY_MODULE = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "forward"}
+_BASE_MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "forward"}
 
 
 class Parts:
@@ -40,7 +40,7 @@ class Parts:
         self._collected: list[Callable[[], bool]] = []
         self._tables: list[tuple[Mapping[str, Tensor | None], bool]] = []  # and if a layer's
         self._settings: list[tuple[Mapping[str, object], list[object]]] = []
-        self.can_be_left_out = self._add(block)
+        self.is_fusable = self._add(block)
 
     def _add(self, module: nn.Module) -> bool:
         is_layer = isinstance(module, nn.Linear)
@@ -51,10 +51,12 @@ class Parts:
             if child is None:
                 continue
             self.modules.append(child)
-            is_silent = _is_silent(child)
-            if isinstance(base_layer(child), nn.Linear) and not (is_silent and is_quantized(child)):
+            runs_only_forward = _runs_only_forward(child)
+            if isinstance(base_layer(child), nn.Linear) and not (
+                runs_only_forward and is_quantized(child)
+            ):
                 self.called.add(child)
-            elif is_silent and self._add(child):
+            elif runs_only_forward and self._add(child):
                 self._collected += map(_collection_test, child._forward_hooks.values())
             else:
                 return False
@@ -62,7 +64,7 @@ class Parts:
 
     def is_same(self, other: "Parts") -> bool:
         ours, theirs = (
-            (each.modules, each.called, len(each._collected), each.can_be_left_out)
+            (each.modules, each.called, len(each._collected), each.is_fusable)
             for each in (self, other)
         )
         return ours == theirs
@@ -108,7 +110,7 @@ class Parts:
         return tuple(described)
 
 
-def _is_silent(module: nn.Module) -> bool:
+def _runs_only_forward(module: nn.Module) -> bool:
     """Whether a call of it runs only its `forward`, and a copy's would call the copy's children."""
     if has_active_hooks(module) or not all(
         map(is_backward_only, module._forward_pre_hooks.values())
@@ -134,7 +136,7 @@ def _module(module: nn.Module, *owners: nn.Module, is_block: bool = False) -> ob
     attributes = [
         (name, value is None if name in position_attributes else described(value))
         for name, value in vars(module).items()
-        if name not in _OF_EVERY_MODULE
+        if name not in _BASE_MODULE_ATTRIBUTES
     ]
     forward = None if is_block else own_method(module, "forward")
     children = tuple((name, child is None) for name, child in module._modules.items())

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from opdeck.graphs.forward_pass import Inputs, PassGraph, run_pass
 from opdeck.graphs.modes import is_plain_inference
 from opdeck.inject.methods import FastPath, GraphedMethod
-from opdeck.inject.padding import PaddingCheck, Reader, reading, skipping
+from opdeck.inject.padding import Consumer, PaddingCheck, consumed_by, unpadded_tokens
 from opdeck.integrations.transformers.obstacles import graph_obstacle
 from opdeck.nn.layers import is_quantized
 
@@ -22,7 +22,7 @@ _GRAPH_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "pixel_values"
 
 
 class Encode(GraphedMethod[PassGraph]):
-    """It skips the padding where a reader allows that, or else runs a short pass as one graph."""
+    """It skips the padding where a consumer allows that, or else runs a short pass as one graph."""
 
     name = "forward"
 
@@ -45,7 +45,9 @@ class Encode(GraphedMethod[PassGraph]):
             return own_pass()
         if isinstance(mask := inputs.get("attention_mask"), Tensor):
             is_real = mask.bool()
-            if unpadded := skipping(model, self._padding_check, is_real, model.config.vocab_size):
+            if unpadded := unpadded_tokens(
+                model, self._padding_check, is_real, model.config.vocab_size
+            ):
                 self.graphs.path = "fused layers that skip the padding"
                 return own_pass(opdeck_unpadded=unpadded)
             # transformers would read the values of a mask with two dimensions.
@@ -114,7 +116,7 @@ class Classify(FastPath):
         model = self.module
         if not is_plain_inference():
             return type(model).forward(model, *args, **kwargs)
-        with reading(Reader(model, model.base_model, _logits, self._check)):
+        with consumed_by(Consumer(model, model.base_model, _logits, self._check)):
             return type(model).forward(model, *args, **kwargs)
 
 

@@ -26,8 +26,8 @@ from opdeck.nn.layers import is_quantized
 from opdeck.op_builder.contract.target import target_for
 
 from .attention import attend_as
+from .block_copy import BlockCopy
 from .block_parts import Parts
-from .block_twin import BlockTwin
 
 _MOST_PROGRAMS = 16  # of one block
 # A block may change at each call, as when a hook keeps its output on it, and a program costs as
@@ -89,7 +89,7 @@ def _shared_program(
 ) -> BlockProgram:
     program = _programs.get(key := (parts.structure(block), signature, forms))
     if program is None or not program.verdict.guard.holds():
-        program = BlockProgram(partial(BlockTwin, block, parts), signature, tensors)
+        program = BlockProgram(partial(BlockCopy, block, parts), signature, tensors)
         _programs[key] = program
     return program
 
@@ -137,7 +137,7 @@ class FusedBlock(FastPath):
         if (programs := self._current_programs(block)) is None:
             return None
         parts = programs.parts
-        if not parts.can_be_left_out or parts.is_observed():
+        if not parts.is_fusable or parts.is_observed():
             return None
         with without_function_overrides():  # each would be asked for every shape and dtype
             signature, found = signature_of(args, kwargs), parts.tensors()

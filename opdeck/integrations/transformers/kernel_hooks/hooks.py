@@ -1,4 +1,4 @@
-"""The hooks that opdeck serves, and the formulas that it tries for each."""
+"""The hooks that opdeck serves, and the replacements that it tries for each."""
 
 from dataclasses import dataclass, replace
 
@@ -7,7 +7,7 @@ from opdeck.ops.activation.operators import ActivationBuilder, bias_activation
 from opdeck.ops.norm.operators import NormBuilder, norm
 from opdeck.ops.rotary.operators import RotaryBuilder, rotate
 
-from . import formulas
+from . import replacements
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,12 @@ class Hook:
     builder: type[OpBuilder]
     operator: Operator
     for_gradient: tuple[str, ...]
-    formulas: tuple[formulas.Formula, ...]
+    candidates: tuple[replacements.Replacement, ...]
     pointwise: bool = False
     is_one_kernel: bool = False
 
 
-def _norm(parameters: tuple[str, ...], *tried: formulas.Formula) -> Hook:
+def _norm(parameters: tuple[str, ...], *tried: replacements.Replacement) -> Hook:
     return Hook(parameters, NormBuilder, norm, ("norm_forward", "norm_backward"), tried)
 
 
@@ -36,22 +36,22 @@ _TANH_GELU = Hook(
     ActivationBuilder,
     bias_activation,
     (bias_activation.name,),
-    (formulas.tanh_gelu,),
+    (replacements.tanh_gelu,),
     pointwise=True,
 )
 ROTARY = "rotary_pos_emb"
 HOOKS = {
-    "RMSNorm": _norm(("hidden_states",), formulas.rms_norm, formulas.zero_centered_norm),
-    "RMSNormZeroCentered": _norm(("hidden_states",), formulas.zero_centered_norm),
+    "RMSNorm": _norm(("hidden_states",), replacements.rms_norm, replacements.zero_centered_norm),
+    "RMSNormZeroCentered": _norm(("hidden_states",), replacements.zero_centered_norm),
     "RMSNormGated": _norm(
-        ("hidden_states", "gate"), formulas.silu_gated_norm, formulas.sigmoid_gated_norm
+        ("hidden_states", "gate"), replacements.silu_gated_norm, replacements.sigmoid_gated_norm
     ),
     ROTARY: Hook(
         ("q", "k", "cos", "sin", "unsqueeze_dim"),
         RotaryBuilder,
         rotate,
         (rotate.name,),
-        (formulas.rotary,),
+        (replacements.rotary,),
     ),
     "NewGELU": _TANH_GELU,
     "FastGELU": _TANH_GELU,

@@ -13,9 +13,9 @@ from opdeck.inject.calls import UNKNOWN, Call, describe
 from opdeck.op_builder.contract.kernel import REFERENCE
 from opdeck.op_builder.selection.dispatch import has_kernel, routed_kernel
 
-from .formulas import Results
 from .hooks import AS_FAST, HOOKS, Hook
-from .trials import Plan, try_formulas
+from .replacements import Results
+from .trials import Plan, find_replacement
 
 # On fewer values, the CPU runs a module's own code in about the time that it takes to decide.
 FEWEST_ON_HOST = 2**15
@@ -37,7 +37,7 @@ def on_our_op(
     if not isinstance(x, Tensor) or x.is_meta:
         last_calls[module] = "its input is not a tensor with values"
         return None
-    if reason := _reason_to_step_aside(hook, module, x):
+    if reason := _fallback_reason(hook, module, x):
         last_calls[module] = reason
         return None
     call = describe(name, module, args, kwargs, x.device.type, pointwise=hook.pointwise)
@@ -46,12 +46,12 @@ def on_our_op(
     if isinstance(plan := _plan_for(call, x.device) if is_served else _NO_KERNEL, str):
         last_calls[module] = plan
         return None
-    results = plan.formula(hook.operator, module, plan.forms, *args, **kwargs)
+    results = plan.replacement(hook.operator, module, plan.forms, *args, **kwargs)
     last_calls[module] = "our op does not take these arguments" if results is None else call
     return results
 
 
-def _reason_to_step_aside(hook: Hook, module: nn.Module, x: Tensor) -> str | None:
+def _fallback_reason(hook: Hook, module: nn.Module, x: Tensor) -> str | None:
     if hook.is_one_kernel and not (x.is_cpu and x.numel() >= FEWEST_ON_HOST):
         return AS_FAST
     if _would_slow_decoding(x):
@@ -85,6 +85,6 @@ def _plan_for(call: Call, device: torch.device) -> Plan | str:
     if known is None or not known[1].holds():
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
-        known = _plans[call] = try_formulas(call, device)
+        known = _plans[call] = find_replacement(call, device)
         known[1].trace.count_as_run()  # a graph that holds our op guards the code that it replaces
     return known[0]

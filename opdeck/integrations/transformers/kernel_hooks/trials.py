@@ -1,4 +1,4 @@
-"""Runs a hooked module's own code beside our formulas, since a hook's name proves nothing."""
+"""Runs a hooked module's own code beside our replacements, since a hook's name proves nothing."""
 
 import contextlib
 from collections.abc import Callable
@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from opdeck._utils import torch_internals as internals
 from opdeck._utils.devices import traits_of
 from opdeck._utils.errors import tolerating
-from opdeck._utils.tensors import are_close, tensors_in
+from opdeck._utils.tensors import are_close, seeded_randn, tensors_in
 from opdeck._utils.threads import run_in_new_thread
 from opdeck.accelerator.selection import accelerator_for
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import is_library_name, trust
 from opdeck.graphs.guards.verdict import Recording, Verdict
-from opdeck.inject.calls import Call, TensorSpec, is_transposed, on_twin
+from opdeck.inject.calls import Call, TensorSpec, call_on_probe, has_transposed_heads
 
-from .formulas import Form, Formula, Results
 from .hooks import HOOKS
+from .replacements import Replacement, ResultFormat, Results
 
 trust("transformers", "kernels")
 
@@ -29,8 +29,8 @@ _SCALES = (1.0, 1e-3, 1e-6, 30.0, 1e4)
 
 
 class Plan(NamedTuple):
-    formula: Formula
-    forms: tuple[Form, ...]
+    replacement: Replacement
+    forms: tuple[ResultFormat, ...]
 
 
 class _Trial(NamedTuple):
@@ -43,13 +43,15 @@ class _Outcome(NamedTuple):
     tensors: list[Tensor]  # the results, the gradients, and the inputs as they were left
 
 
-def try_formulas(call: Call, device: torch.device) -> tuple[Plan | str, Guard]:
+def find_replacement(call: Call, device: torch.device) -> tuple[Plan | str, Guard]:
     """A plan or the reason for none, which stands while the guard on the module's code holds."""
     found: list[Plan | str] = ["its code reads something that a trial cannot have"]
     verdicts: list[Verdict] = []
 
     def experiment(recording: Recording) -> bool:
-        found.append(_choose(call, contextlib.nullcontext if _invites_kernels(call) else recording))
+        found.append(
+            _choose(call, contextlib.nullcontext if _has_users_own_hook(call) else recording)
+        )
         return True
 
     def run() -> None:
@@ -65,7 +67,7 @@ def try_formulas(call: Call, device: torch.device) -> tuple[Plan | str, Guard]:
     return found[-1], guard
 
 
-def _invites_kernels(call: Call) -> bool:
+def _has_users_own_hook(call: Call) -> bool:
     """Whoever puts a hook on a class of their own says that a kernel may skip its code.
 
     That does not go for a subclass, or for a patch to a library's class.
@@ -74,33 +76,33 @@ def _invites_kernels(call: Call) -> bool:
 
 
 def _choose(call: Call, recording: Recording) -> Plan | str:
-    def own_code(twin: nn.Module, *args: object, **kwargs: object) -> Results:
+    def own_code(probe: nn.Module, *args: object, **kwargs: object) -> Results:
         with recording():
-            return _forward(twin, *args, **kwargs)
+            return _forward(probe, *args, **kwargs)
 
     hook = HOOKS[call.hook]
     trials = [*(_Trial(scale, torch.float32) for scale in _SCALES), _Trial(1.0, None)]
     expected = {trial: _run(own_code, call, trial) for trial in trials}
-    for formula in hook.formulas:
+    for replacement in hook.candidates:
         # The reference will do, since each kernel is checked against it before its first use.
-        ours = partial(formula, hook.operator.on_reference)
+        ours = partial(replacement, hook.operator.on_reference)
         with tolerating(Exception):
             if all(_agrees(ours, call, trial, own) for trial, own in expected.items()):
                 results = _autocast_results(call) if call.autocast else expected[trials[-1]].results
-                return Plan(formula, _forms(results))
+                return Plan(replacement, _forms(results))
     return "its values or gradients differ from ours"
 
 
-def _forward(twin: nn.Module, *args: object, **kwargs: object) -> Results:
-    return twin.forward(*args, **kwargs)  # looked up in the recording, so that it is guarded
+def _forward(probe: nn.Module, *args: object, **kwargs: object) -> Results:
+    return probe.forward(*args, **kwargs)  # looked up in the recording, so that it is guarded
 
 
-def _agrees(formula: Formula, call: Call, trial: _Trial, own: _Outcome) -> bool:
+def _agrees(replacement: Replacement, call: Call, trial: _Trial, own: _Outcome) -> bool:
     forms = _forms(own.results)
 
-    def our_code(twin: nn.Module, *args: object, **kwargs: object) -> Results:
-        if (results := formula(twin, forms, *args, **kwargs)) is None:
-            raise ValueError("the formula does not take these arguments")
+    def our_code(probe: nn.Module, *args: object, **kwargs: object) -> Results:
+        if (results := replacement(probe, forms, *args, **kwargs)) is None:
+            raise ValueError("the replacement does not take these arguments")
         return results
 
     ours = _run(our_code, call, trial)
@@ -109,32 +111,29 @@ def _agrees(formula: Formula, call: Call, trial: _Trial, own: _Outcome) -> bool:
     return are_close(ours.tensors, own.tensors)
 
 
-def _forms(results: Results) -> tuple[Form, ...]:
+def _forms(results: Results) -> tuple[ResultFormat, ...]:
     forms = []
     for result in tensors_in(results):
-        if (transposed := is_transposed(result)) is None:
-            raise ValueError("no formula lays a result out like this")
-        forms.append(Form(result.dtype, transposed))
+        if (transposed := has_transposed_heads(result)) is None:
+            raise ValueError("no replacement lays a result out like this")
+        forms.append(ResultFormat(result.dtype, transposed))
     return tuple(forms)
 
 
 def _run(code: Callable[..., Results], call: Call, trial: _Trial) -> _Outcome:
-    generator = torch.Generator().manual_seed(0)
+    random = seeded_randn()
     inputs: list[Tensor] = []
 
-    def random(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(dtype)
-
     def make(spec: TensorSpec) -> Tensor:
-        values = trial.scale * (random(spec.trial_shape, trial.dtype or spec.dtype) + 0.5)
+        values = trial.scale * (random(*spec.trial_shape).to(trial.dtype or spec.dtype) + 0.5)
         inputs.append(spec.laid_out(values).requires_grad_(spec.needs_grad))
         return inputs[-1]
 
     with torch.enable_grad():
-        results = on_twin(code, call, make)
+        results = call_on_probe(code, call, make)
         outputs = [result for result in tensors_in(results) if result.requires_grad]
         leaves = [tensor for tensor in inputs if tensor.requires_grad]
-        upstream = [random(tuple(output.shape), output.dtype) for output in outputs]
+        upstream = [random(*output.shape).to(output.dtype) for output in outputs]
         gradients = torch.autograd.grad(outputs, leaves, upstream) if leaves else ()
     return _Outcome(results, [*tensors_in(results), *gradients, *inputs])
 
@@ -152,4 +151,4 @@ def _autocast_results(call: Call) -> Results:
         fake if can_fake else contextlib.nullcontext(),
         torch.autocast(call.device_type, call.autocast),
     ):
-        return on_twin(_forward, call, make)
+        return call_on_probe(_forward, call, make)

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightTransform
 
 from opdeck.inject.injection import finish
-from opdeck.inject.quantize.encoders import round_per_token
+from opdeck.inject.quantize.input_rounding import round_per_token
 from opdeck.inject.quantize.quantizing import adopt_weights
 from opdeck.integrations.transformers.config import QuantizationConfig
 from opdeck.integrations.transformers.folders.checksums import verify

@@ -15,8 +15,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.quantizers import base
 
 from opdeck._utils.tensors import is_dtensor
-from opdeck.inject.quantize.encoders import rounds_per_token
-from opdeck.inject.quantize.head import has_precise_head
+from opdeck.inject.quantize.input_rounding import has_precise_head, rounds_per_token
 from opdeck.integrations.overrides import overriding
 from opdeck.integrations.transformers.config import QuantizationConfig
 from opdeck.integrations.transformers.folders.names import conversions_of, without_prefix

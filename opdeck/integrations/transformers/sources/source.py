@@ -101,7 +101,7 @@ class Source:
             return recent_transformers().PreTrainedTokenizerFast.from_pretrained(self.home)
         if named == "":
             recent_transformers()
-            from opdeck.integrations.transformers.unnamed_tokenizer import UnnamedTokenizer
+            from opdeck.integrations.transformers.sources.unnamed_tokenizer import UnnamedTokenizer
 
             return UnnamedTokenizer.from_pretrained(self.home)
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.home)

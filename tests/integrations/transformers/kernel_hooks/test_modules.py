@@ -209,7 +209,7 @@ def test_second_derivatives_and_transforms(stock, args):
     assert max(map(error, *found)) < 1e-5
 
 
-def own_norm(formula):
+def own_norm(replacement):
     @use_kernel_forward_from_hub("RMSNorm")
     class Norm(nn.Module):
         def __init__(self, width):
@@ -217,7 +217,7 @@ def own_norm(formula):
             self.weight, self.eps, self.offset = nn.Parameter(torch.ones(width)), 1e-6, 0.0
 
         def forward(self, x):
-            return formula(self, x, torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps))
+            return replacement(self, x, torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps))
 
     return norm_of(Norm)
 
@@ -235,9 +235,9 @@ OWN_NORMS = {
 }
 
 
-@pytest.mark.parametrize(("formula", "ran"), OWN_NORMS.values(), ids=OWN_NORMS)
-def test_a_users_own_hooked_class_is_checked(formula, ran):
-    assert compare(own_norm(formula), rows()) == ran
+@pytest.mark.parametrize(("replacement", "ran"), OWN_NORMS.values(), ids=OWN_NORMS)
+def test_a_users_own_hooked_class_is_checked(replacement, ran):
+    assert compare(own_norm(replacement), rows()) == ran
 
 
 def test_a_changed_attribute_is_obeyed():
@@ -261,7 +261,7 @@ def test_what_others_keep_on_a_module_brings_no_trial_and_is_not_held():
     ours.calls, ours.callback, reference = 0, model.forward, weakref.ref(model)
     ours(rows())
     ours.calls += 1
-    with mock.patch.object(planning, "try_formulas", side_effect=AssertionError):
+    with mock.patch.object(planning, "find_replacement", side_effect=AssertionError):
         ours(rows())
     assert "opdeck's norm" in kernel_report(ours)
     del ours, model

@@ -9,11 +9,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from opdeck._utils.tensors import Randn
 from opdeck.op_builder.checks import ArgumentError
 from opdeck.ops.causal_conv import CausalConvBuilder, causal_conv
 from opdeck.ops.causal_conv.operators import causal_conv_
 
-from .substitute import Arguments, Random, Substitute
+from .substitute import Arguments, Substitute
 
 _ACTIVATIONS = (None, "silu", "swish")
 
@@ -35,7 +36,7 @@ def _convolved(
     return y.mT.to(hidden_states.dtype)
 
 
-def _prompts(random: Random) -> Iterator[Arguments]:
+def _prompts(random: Randn) -> Iterator[Arguments]:
     shapes = ((1, 4, torch.float32), (7, 3, torch.float32), (2, 4, torch.bfloat16))
     for activation, (tokens, taps, dtype) in zip(_ACTIVATIONS, shapes, strict=True):
         yield {
@@ -46,7 +47,7 @@ def _prompts(random: Random) -> Iterator[Arguments]:
         }
 
 
-def _steps(random: Random) -> Iterator[Arguments]:
+def _steps(random: Randn) -> Iterator[Arguments]:
     for call in _prompts(random):
         weight = call["weight"]
         assert isinstance(weight, Tensor)

@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opdeck._utils.tensors import Randn
 from opdeck.op_builder.checks import ArgumentError
 from opdeck.ops.delta_rule import DeltaRuleBuilder, gated_delta_rule
 from opdeck.ops.delta_rule.operators import gated_delta_rule_, state_for
 
-from .substitute import Arguments, Random, Substitute
+from .substitute import Arguments, Substitute
 
 
 def _delta_rule(
@@ -35,7 +36,7 @@ def _delta_rule(
     return output, state if output_final_state else None
 
 
-def _trials(random: Random) -> Iterator[Arguments]:
+def _trials(random: Randn) -> Iterator[Arguments]:
     """Heads are not grouped here, since transformers 5.17 repeats them before the call."""
     for tokens, dtype, has_state, normalize in (
         (67, torch.float32, True, True),  # past a chunk's end

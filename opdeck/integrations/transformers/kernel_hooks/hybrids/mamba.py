@@ -7,12 +7,12 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from opdeck._utils.tensors import tensors_in
+from opdeck._utils.tensors import Randn, tensors_in
 from opdeck.op_builder.checks import ArgumentError
 from opdeck.ops.selective_scan import SelectiveScanBuilder, selective_scan
 from opdeck.ops.selective_scan.operators import selective_scan_
 
-from .substitute import Arguments, Random, Substitute
+from .substitute import Arguments, Substitute
 
 Scanned = Tensor | tuple[Tensor, Tensor] | None
 
@@ -142,7 +142,7 @@ def _mamba_step(
         return None
 
 
-def _mamba2_prompts(random: Random) -> Iterator[Arguments]:
+def _mamba2_prompts(random: Randn) -> Iterator[Arguments]:
     for dtype, is_full in _KINDS:
         B, C = random(2, _BATCH, _TOKENS, _GROUPS, _SIZE).to(dtype)
         options = {
@@ -164,7 +164,7 @@ def _mamba2_prompts(random: Random) -> Iterator[Arguments]:
         }
 
 
-def _mamba2_steps(random: Random) -> Iterator[Arguments]:
+def _mamba2_steps(random: Randn) -> Iterator[Arguments]:
     def over_channels(dtype: torch.dtype, *shape: int) -> Tensor:
         return random(*shape, 1).to(dtype).expand(*shape, _HEAD_CHANNELS)
 
@@ -183,7 +183,7 @@ def _mamba2_steps(random: Random) -> Iterator[Arguments]:
         }
 
 
-def _mamba_prompts(random: Random) -> Iterator[Arguments]:
+def _mamba_prompts(random: Randn) -> Iterator[Arguments]:
     for dtype, is_full in _KINDS:
         x, dt, z = random(3, _BATCH, _HEADS, _TOKENS).to(dtype)
         B, C = random(2, _BATCH, _SIZE, _TOKENS).to(dtype)
@@ -193,7 +193,7 @@ def _mamba_prompts(random: Random) -> Iterator[Arguments]:
         yield {**call, "C": C, **flags, **(options if is_full else {})}
 
 
-def _mamba_steps(random: Random) -> Iterator[Arguments]:
+def _mamba_steps(random: Randn) -> Iterator[Arguments]:
     for dtype, is_full in _KINDS:
         x, dt, z = random(3, _BATCH, _HEADS).to(dtype)
         B, C = random(2, _BATCH, _SIZE).to(dtype)

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from types import FunctionType, SimpleNamespace
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from opdeck._utils.functions import rebuilt
-from opdeck._utils.tensors import are_close, tensors_in
+from opdeck._utils.tensors import Randn, are_close, seeded_randn, tensors_in
 from opdeck._utils.torch_internals import tree_map_only
 from opdeck.graphs.guards.verdict import Recording, Verdict
 from opdeck.op_builder import OpBuilder, Operator
@@ -21,12 +20,6 @@ Arguments = Mapping[str, object]
 
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
 _SILENT = SimpleNamespace(warning_once=lambda *_: None)
-
-
-class Random(Protocol):
-    """Makes normal fp32 values on the device of a trial."""
-
-    def __call__(self, *shape: int) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -43,7 +36,7 @@ class Substitute:
     function: Callable[..., object | None]
     builder: type[OpBuilder]
     operator: Operator
-    trials: Callable[[Random], Iterable[Arguments]]
+    trials: Callable[[Randn], Iterable[Arguments]]
     narrows_result: bool = False
 
 
@@ -68,11 +61,11 @@ class CheckedSubstitute:
             return None
         if not has_kernel(self._substitute.builder, self._substitute.operator.name, device.type):
             return None
-        verdict, words = self._verdict_for(device)
+        verdict, names_read = self._verdict_for(device)
         if not verdict.passed:
             return None
         for name, value in arguments.items():
-            if name in self._taken or name not in words:
+            if name in self._taken or name not in names_read:
                 continue
             if isinstance(value, Tensor) or value != self._defaults.get(name):
                 return None  # such as the bounds of packed sequences
@@ -85,28 +78,22 @@ class CheckedSubstitute:
         )
 
     def _verdict_for(self, device: torch.device) -> tuple[Verdict, set[object]]:
-        """It comes with the words of the code that ran, which can read no other option."""
+        """It comes with the names_read of the code that ran, which can read no other option."""
         known = self._verdicts.get(device.type)
         if known is None or not known[0].guard.holds():
             verdict = Verdict(lambda recording: self._agrees(device, recording))
-            words: set[object] = set()
+            names_read: set[object] = set()
             for code in verdict.guard.trace.code:
-                words.update(code.co_varnames, code.co_cellvars, code.co_consts)
-            known = self._verdicts[device.type] = verdict, words
+                names_read.update(code.co_varnames, code.co_cellvars, code.co_consts)
+            known = self._verdicts[device.type] = verdict, names_read
         return known
 
     def _agrees(self, device: torch.device, recording: Recording) -> bool:
         """Where another package has a kernel for this device, that runs here, and is foreign."""
-        generator = torch.Generator().manual_seed(0)
-
-        def random(*shape: int) -> Tensor:
-            values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-            return values.to(device)
-
         stock = self._stock
         if hasattr(stock, "__wrapped__"):  # transformers' wrapper would log that it is slow
             stock = rebuilt(stock, {"logger": _SILENT})
-        for ours in self._substitute.trials(random):
+        for ours in self._substitute.trials(seeded_randn(device=device)):
             theirs = tree_map_only(Tensor, torch.clone, dict(ours))
             with recording():
                 expected = stock(**theirs)
@@ -137,9 +124,9 @@ def _device_of(tensors: list[Tensor]) -> torch.device | None:
 
 
 def _narrowed(results: Tensor | tuple[Tensor, ...], dtype: torch.dtype) -> object:
-    return (
-        results.to(dtype) if isinstance(results, Tensor) else (results[0].to(dtype), *results[1:])
-    )
+    if isinstance(results, Tensor):
+        return results.to(dtype)
+    return results[0].to(dtype), *results[1:]
 
 
 def _structure(results: object) -> object:

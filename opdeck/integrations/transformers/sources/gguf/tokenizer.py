@@ -23,7 +23,7 @@ def load_tokenizer(file: GgufFile) -> "PreTrainedTokenizerBase":
         options |= {f"add_{role}_token": role in stored.added for role in ("bos", "eos")}
     kind = recent_transformers().PreTrainedTokenizerFast
     if any(each.has_fixed_tokenizer for each in file.named_architectures):
-        from opdeck.integrations.transformers.unnamed_tokenizer import UnnamedTokenizer
+        from opdeck.integrations.transformers.sources.unnamed_tokenizer import UnnamedTokenizer
 
         kind = UnnamedTokenizer
     return kind(

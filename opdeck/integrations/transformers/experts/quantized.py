@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from opdeck._utils.module_copies import shallow_copy
+from opdeck._utils.tensors import Randn
 from opdeck.inject.batch_invariant.products import invariant_mode_for
 from opdeck.nn.layer_state import require_quantized
 from opdeck.nn.layers import float_class, matrix_names, quantized_weights, was_transposed
@@ -17,8 +17,6 @@ from opdeck.quantization.products import multiply_by_experts
 from opdeck.quantization.weight import type_name
 
 _TRIAL_WIDTH = 2
-
-Random = Callable[..., Tensor]
 
 
 class QuantizedExperts(nn.Module):
@@ -108,16 +106,11 @@ def _by_float_class(experts: nn.Module, method: str, x: Tensor, *others: Tensor)
     return rows.unflatten(0, x.shape[:2])
 
 
-def seeded_random() -> Random:
-    generator = torch.Generator().manual_seed(0)
-    return partial(torch.randn, generator=generator, dtype=torch.float32, device="cpu")
-
-
-def with_small_stacks(experts: nn.Module, random: Random, count: int, width: int) -> nn.Module:
+def with_small_stacks(experts: nn.Module, random: Randn, count: int, width: int) -> nn.Module:
     """For a trial: a copy with narrow gated experts in float, which have a row for each output."""
-    twin = shallow_copy(experts)
-    twin._parameters = {
+    probe = shallow_copy(experts)
+    probe._parameters = {
         "gate_up_proj": nn.Parameter(random(count, 2 * _TRIAL_WIDTH, width) / width**0.5),
         "down_proj": nn.Parameter(random(count, width, _TRIAL_WIDTH)),
     }
-    return twin
+    return probe

@@ -14,7 +14,7 @@ class UnnamedTokenizer(PreTrainedTokenizerFast):
     That keeps only the vocabulary, and normalizes and splits a text by Qwen's own rules.
     """
 
-    __module__ = __package__  # its name in pickles
+    __module__ = "opdeck.integrations.transformers"  # its name in pickles
 
     def _save_pretrained(
         self,

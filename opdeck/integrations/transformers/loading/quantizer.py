@@ -13,16 +13,15 @@ from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 
 from opdeck._utils.patching import Feature, require_feature
-
-from .attachment import attach, has_quantized_weights
-from .config import METHOD, QuantizationConfig
-from .release import registering, using_internals
+from opdeck.integrations.transformers.attachment import attach, has_quantized_weights
+from opdeck.integrations.transformers.config import METHOD, QuantizationConfig
+from opdeck.integrations.transformers.release import registering, using_internals
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
     from transformers.core_model_loading import ConversionOps, WeightConverter, WeightTransform
 
-    from .loading.loader import DeviceMap, Loader
+    from .loader import DeviceMap, Loader
 
 # If transformers renamed one of these, it would pass our method over in silence.
 _LOADING_HOOKS = (
@@ -63,7 +62,7 @@ class OpdeckQuantizer(HfQuantizer):
 
     def update_attn_implementation(self, config: "PreTrainedConfig") -> "PreTrainedConfig":
         """The one hook that sees the configuration before a model is built from it."""
-        from .folders.limits import check_sizes
+        from opdeck.integrations.transformers.folders.limits import check_sizes
 
         self._config_source = str(config.name_or_path)
         if self.pre_quantized:
@@ -74,8 +73,8 @@ class OpdeckQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: "PreTrainedModel", **kwargs: Any) -> None:
         with using_internals("quantizer"):
-            from .loading.from_float import FromFloat
-            from .loading.from_quantized import FromQuantized
+            from .from_float import FromFloat
+            from .from_quantized import FromQuantized
 
         # The caller may have passed another folder's configuration on purpose.
         is_own_config = self._config_source in ("", model.config.name_or_path)

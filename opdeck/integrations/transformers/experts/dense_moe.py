@@ -1,4 +1,4 @@
-"""Spares a mixture such as Llama 4's the experts that a token did not choose.
+"""Spares a moe such as Llama 4's the experts that a token did not choose.
 
 Its own code hands every token to every expert, scaled by a score that is zero for all but a few.
 """
@@ -10,20 +10,20 @@ from functools import partial
 from torch import Tensor, nn
 
 from opdeck._utils.module_copies import shallow_copy
-from opdeck._utils.tensors import are_close, tensors_in
+from opdeck._utils.tensors import are_close, seeded_randn, tensors_in
 from opdeck.graphs.guards.verdict import Recording, Verdict
 from opdeck.graphs.modes import is_plain_inference
 from opdeck.inject.batch_invariant.forward import has_other_forward
+from opdeck.integrations.transformers.obstacles import has_active_hooks
 
-from .experts import QuantizedExperts, expert_outputs, seeded_random, with_small_stacks
-from .obstacles import has_active_hooks
+from .quantized import QuantizedExperts, expert_outputs, with_small_stacks
 
 _NAMES = {"router", "experts", "shared_expert", "repeat"}  # only what its code mentions is tried
 _TOKENS = 5
 
 
 def on_chosen_experts(kind: type[nn.Module]) -> dict[str, Callable[..., object]]:
-    """A `forward` for a class whose own may be such a mixture's."""
+    """A `forward` for a class whose own may be such a moe's."""
     code = getattr(kind.forward, "__code__", None)
     if code is None or not _NAMES.issubset(code.co_names):
         return {}
@@ -42,9 +42,9 @@ def on_chosen_experts(kind: type[nn.Module]) -> dict[str, Callable[..., object]]
     return {"forward": forward} if is_same else {}
 
 
-def _may_leave_experts_out(mixture: nn.Module) -> bool:
+def _may_leave_experts_out(moe: nn.Module) -> bool:
     """A hook on the experts would miss their call, and one on the router may choose more."""
-    experts, router = (mixture._modules.get(name) for name in ("experts", "router"))
+    experts, router = (moe._modules.get(name) for name in ("experts", "router"))
     if type(experts) is not QuantizedExperts or not isinstance(router, nn.Linear):
         return False
     return not any(
@@ -53,29 +53,29 @@ def _may_leave_experts_out(mixture: nn.Module) -> bool:
     )
 
 
-def _on_chosen(mixture: nn.Module, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-    router, shared = mixture.get_submodule("router"), mixture.get_submodule("shared_expert")
+def _on_chosen(moe: nn.Module, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    router, shared = moe.get_submodule("router"), moe.get_submodule("shared_expert")
     rows = hidden_states.reshape(-1, hidden_states.shape[-1])
     scores, logits = router(rows)
     shares, choices = scores.topk(router.top_k)
     inputs = rows.unsqueeze(1) * shares.unsqueeze(2)
-    routed = expert_outputs(mixture.get_submodule("experts"), inputs, choices)
+    routed = expert_outputs(moe.get_submodule("experts"), inputs, choices)
     return shared(rows) + routed.sum(1), logits
 
 
-def _agrees(kind: type[nn.Module], mixture: nn.Module, recording: Recording) -> bool:
-    random, twin = seeded_random(), shallow_copy(mixture)
-    router = twin.get_submodule("router")
+def _agrees(kind: type[nn.Module], moe: nn.Module, recording: Recording) -> bool:
+    random, probe = seeded_randn(), shallow_copy(moe)
+    router = probe.get_submodule("router")
     count, width = router.get_parameter("weight").shape
     vars(router).pop("forward", None)  # which would run the original
     router._parameters = {"weight": nn.Parameter(random(count, width) / width**0.5), "bias": None}
-    twin.experts = with_small_stacks(twin.get_submodule("experts"), random, count, width)
-    twin.shared_expert = nn.Tanh()
+    probe.experts = with_small_stacks(probe.get_submodule("experts"), random, count, width)
+    probe.shared_expert = nn.Tanh()
     x = random(2, _TOKENS, width)
     with recording():
-        expected = _own_code(kind, twin, x)
-    return are_close(_on_chosen(twin, x), tensors_in(expected))
+        expected = _own_code(kind, probe, x)
+    return are_close(_on_chosen(probe, x), tensors_in(expected))
 
 
-def _own_code(kind: type[nn.Module], mixture: nn.Module, x: Tensor) -> object:
-    return kind.forward(mixture, x)  # looked up in the recording, so that it is guarded
+def _own_code(kind: type[nn.Module], moe: nn.Module, x: Tensor) -> object:
+    return kind.forward(moe, x)  # looked up in the recording, so that it is guarded

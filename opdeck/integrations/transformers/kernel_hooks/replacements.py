@@ -1,6 +1,6 @@
 """What opdeck can compute in place of a hooked module's code.
 
-A formula takes the operator to run, the module, the form of each result, and then the call's own
+A replacement takes the operator to run, the module, the form of each result, and then the call's own
 arguments. It gives None for arguments that the operator cannot take.
 """
 
@@ -18,7 +18,7 @@ from opdeck.ops.activation.reference import KINDS
 _GELU_TANH = KINDS.index("gelu_tanh")
 
 
-class Form(NamedTuple):
+class ResultFormat(NamedTuple):
     """What later code can notice of a result, beside its values."""
 
     dtype: torch.dtype
@@ -34,12 +34,12 @@ class Norm(Protocol):
 
 
 Run = Callable[..., Tensor]
-Forms = Sequence[Form]
+ResultFormats = Sequence[ResultFormat]
 Results = Tensor | tuple[Tensor, ...]
-Formula = Callable[..., Results | None]
+Replacement = Callable[..., Results | None]
 
 
-def _in_form(form: Form, operator: Run, x: Tensor, *tables: Tensor) -> Tensor:
+def _in_form(form: ResultFormat, operator: Run, x: Tensor, *tables: Tensor) -> Tensor:
     """Operators give contiguous results in the dtype of `x`."""
     if x.dtype is not form.dtype:
         x = x.to(torch.promote_types(x.dtype, form.dtype))
@@ -50,7 +50,7 @@ def _in_form(form: Form, operator: Run, x: Tensor, *tables: Tensor) -> Tensor:
     return y if y.dtype is form.dtype else y.to(form.dtype)
 
 
-def _normalized(run: Run, module: Norm, form: Form, x: Tensor, weight: Tensor) -> Tensor:
+def _normalized(run: Run, module: Norm, form: ResultFormat, x: Tensor, weight: Tensor) -> Tensor:
     eps = module.variance_epsilon if "variance_epsilon" in module.__dict__ else module.eps
 
     def normalize(rows: Tensor) -> Tensor:
@@ -64,18 +64,25 @@ def _normalized(run: Run, module: Norm, form: Form, x: Tensor, weight: Tensor) -
     return _in_form(form, normalize, x)
 
 
-def rms_norm(run: Run, module: Norm, forms: Forms, hidden_states: Tensor) -> Tensor:
+def rms_norm(run: Run, module: Norm, forms: ResultFormats, hidden_states: Tensor) -> Tensor:
     return _normalized(run, module, forms[0], hidden_states, module.weight)
 
 
-def zero_centered_norm(run: Run, module: Norm, forms: Forms, hidden_states: Tensor) -> Tensor:
+def zero_centered_norm(
+    run: Run, module: Norm, forms: ResultFormats, hidden_states: Tensor
+) -> Tensor:
     return _normalized(run, module, forms[0], hidden_states, 1 + module.weight.float())
 
 
 def _gated_norm(
-    activation: Run, run: Run, module: Norm, forms: Forms, hidden_states: Tensor, gate: Tensor
+    activation: Run,
+    run: Run,
+    module: Norm,
+    forms: ResultFormats,
+    hidden_states: Tensor,
+    gate: Tensor,
 ) -> Tensor:
-    unrounded = Form(torch.float32, forms[0].transposed)
+    unrounded = ResultFormat(torch.float32, forms[0].transposed)
     normed = _normalized(run, module, unrounded, hidden_states, module.weight)
     return (normed * activation(gate.float())).to(forms[0].dtype)
 
@@ -87,7 +94,7 @@ sigmoid_gated_norm = partial(_gated_norm, torch.sigmoid)
 def rotary(
     run: Run,
     module: nn.Module,
-    forms: Forms,
+    forms: ResultFormats,
     q: Tensor,
     k: Tensor,
     cos: Tensor,
@@ -129,7 +136,7 @@ class _Rotation(torch.autograd.Function):
         return None, ctx.run(grad, cos, backwards), None, None  # type: ignore[attr-defined]
 
 
-def tanh_gelu(run: Run, module: nn.Module, forms: Forms, input: Tensor) -> Tensor:
+def tanh_gelu(run: Run, module: nn.Module, forms: ResultFormats, input: Tensor) -> Tensor:
     return _in_form(forms[0], partial(_TanhGelu.apply, run), input)
 
 

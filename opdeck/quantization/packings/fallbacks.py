@@ -1,10 +1,10 @@
 """The packings that hold a compact matrix for a device with no kernel for it.
 
-Each is named for its scheme and its holder, as in "signed, float16 as tiles". Its parts are the
-holder's, the `scales` and `units` that ops/linear/widened.py describes, and any for its columns.
+Each is named for its scheme and its container, as in "signed, float16 as tiles". Its parts are the
+container's, the `scales` and `units` that ops/linear/widened.py describes, and any for its columns.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,18 +22,16 @@ from opdeck.ops.linear.packings.layout import Codes, Layout
 from opdeck.ops.linear.packings.packed_products import Form
 from opdeck.ops.linear.packings.schemes import SCHEMES, TABLES, Levels, Scales, Scheme
 
-from .registry import COMPACT, PACKINGS, READERS, WITH_COLUMNS, Reader, with_column_part
-
-Parts = Sequence[Tensor]
+from .registry import COMPACT, PACKINGS, READERS, WITH_COLUMNS, Parts, Reader, with_column_part
 
 
-class Held(NamedTuple):
+class Fallback(NamedTuple):
     compact: str  # the packing that it stands for
-    holder: str  # "tiles" or "planes" for a backend's kernels, and "prepared" for torch's own
+    container: str  # "tiles" or "planes" for a backend's kernels, and "prepared" for torch's own
 
     @property
     def packing(self) -> str:
-        return f"{self.compact} as {self.holder}"
+        return f"{self.compact} as {self.container}"
 
     @property
     def scheme(self) -> Scheme:
@@ -45,11 +43,11 @@ class Held(NamedTuple):
 
     def pack(self, parts: Parts, form: Form | None, dtype: torch.dtype, layout: Layout) -> Parts:
         def pack(weight: Tensor) -> Parts:
-            if self.holder == "prepared":
+            if self.container == "prepared":
                 return widened.prepare(weight, form, dtype, layout, self.scheme)
             fields, *numbers = widened.split(weight, layout, self.scheme)
-            codes, wide = self._codes(fields, numbers, layout), self.holders_layout(layout)
-            return *PACKINGS[self.holder].pack(codes, wide), *numbers
+            codes, wide = self._codes(fields, numbers, layout), self.container_layout(layout)
+            return *PACKINGS[self.container].pack(codes, wide), *numbers
 
         if self.scheme.levels in TABLES:  # now, since the first product may be in a graph's capture
             lookups_for(self.scheme.levels, parts[0])
@@ -67,7 +65,7 @@ class Held(NamedTuple):
 
     def reader(self) -> Reader:
         if self.column_parts:
-            inner = Held(self.scheme.packing, self.holder).reader()
+            inner = Fallback(self.scheme.packing, self.container).reader()
             return with_column_part(inner, *self.column_parts)
         levels, scales = map(int, self.scheme)
 
@@ -79,35 +77,37 @@ class Held(NamedTuple):
 
             return widened.read(fields, parts[-2], parts[-1], indices, dtype, layout, self.scheme)
 
-        if self.holder == "prepared":
+        if self.container == "prepared":
             return Reader(
                 lambda *args: operators.widened_linear(*args, levels, scales), read_exactly
             )
-        own = READERS[self.holder]
+        own = READERS[self.container]
 
-        def through(operator: Any) -> Callable[..., Tensor]:
+        def through(operator: Callable[..., Tensor] | None) -> Callable[..., Tensor]:
+            assert operator is not None  # tiles and planes have every operator
+
             def product(x: Tensor, *args: Any) -> Tensor:
                 layout = Layout(*args[-4:])
                 if self._is_doubled(layout):
                     product_of(x, *layout[:2])
                     x = torch.cat([_whole_groups(x, layout)] * 2, -1)
-                return operator(x, *args[:-7], args[-5], *self.holders_layout(layout))
+                return operator(x, *args[:-7], args[-5], *self.container_layout(layout))
 
             return product
 
         def read(*args: Any) -> Tensor:
             if self._is_doubled(layout := Layout(*args[-4:])):
                 return read_exactly(*args)
-            return own.rows(*args[:-8], *args[-6:-4], *self.holders_layout(layout))
+            return own.rows(*args[:-8], *args[-6:-4], *self.container_layout(layout))
 
-        # A graph joins the holder's own calls.
+        # A graph joins the container's own calls.
         return Reader(through(own.linear), read, own.linears, through(own.experts))
 
     def _is_doubled(self, layout: Layout) -> bool:
-        """Only int4 has offsets in the holder. So wider codes go as two matrices, side by side."""
+        """Only int4 has offsets in the container. So wider codes go as two matrices, side by side."""
         return self.scheme.has_offset and layout.bits > 4
 
-    def holders_layout(self, layout: Layout) -> Layout:
+    def container_layout(self, layout: Layout) -> Layout:
         """Signed codes with fp32 scales become int8, since an offset would round their values."""
         if self._is_doubled(layout):
             return layout._replace(in_features=2 * layout.groups * layout.group_size, bits=4)
@@ -116,7 +116,7 @@ class Held(NamedTuple):
         return layout if is_int4 else layout._replace(bits=8)
 
     def _codes(self, fields: Tensor, numbers: Parts, layout: Layout) -> Codes:
-        bits = self.holders_layout(layout).bits
+        bits = self.container_layout(layout).bits
         grid = widened.wide_grid(numbers[0], numbers[1], layout, self.scheme, bits)
         if bits == 8:
             return Codes.on_grid(widened.to_int8(fields, layout, self.scheme), grid)
@@ -128,10 +128,10 @@ class Held(NamedTuple):
         return Codes(values, scale, offset)
 
     def _fields_in(self, parts: Parts, layout: Layout, rows: Tensor | None) -> Tensor:
-        if self.holder == "prepared":
+        if self.container == "prepared":
             return widened.prepared_fields(parts[0], layout, self.scheme, rows)
-        wide = self.holders_layout(layout)
-        values = PACKINGS[self.holder].unpack(*parts[:-2], wide, rows).values
+        wide = self.container_layout(layout)
+        values = PACKINGS[self.container].unpack(*parts[:-2], wide, rows).values
         if wide.bits == 8:
             return widened.from_int8(values, layout, self.scheme)
         if not self._is_doubled(layout):
@@ -140,18 +140,24 @@ class Held(NamedTuple):
         return (low | high << 4)[:, : layout.in_features]
 
 
-_EVERY = [Held(name, holder) for name in COMPACT for holder in ("tiles", "planes", "prepared")]
-HELD = {held.packing: held for held in _EVERY}
-READERS.update({held.packing: held.reader() for held in _EVERY})
+_ALL = [
+    Fallback(name, container) for name in COMPACT for container in ("tiles", "planes", "prepared")
+]
+FALLBACKS = {fallback.packing: fallback for fallback in _ALL}
+READERS.update({fallback.packing: fallback.reader() for fallback in _ALL})
 
 
-def held_on(device: torch.device, layout: Layout, compact: str) -> Held | None:
+def fallback_on(device: torch.device, layout: Layout, compact: str) -> Fallback | None:
     """How that device holds a matrix of that compact packing. None: as it is."""
     if reads_compact(linear := operators.LinearBuilder(target_for(device.type))):
         return None
-    held = Held(compact, weight_packing(linear))
-    lacks_planes = held.holder == "planes" and not planes.takes(held.holders_layout(layout))
-    return Held(compact, "prepared") if held.holder == "rows" or lacks_planes else held
+    fallback = Fallback(compact, weight_packing(linear))
+    lacks_planes = fallback.container == "planes" and not planes.takes(
+        fallback.container_layout(layout)
+    )
+    return (
+        Fallback(compact, "prepared") if fallback.container == "rows" or lacks_planes else fallback
+    )
 
 
 def _whole_groups(rows: Tensor, layout: Layout) -> Tensor:

@@ -23,7 +23,7 @@ from .attention import AttentionConfig
 from .block_parts import PLAIN_DATA, Parts
 
 
-class BlockTwin:
+class BlockCopy:
     """`modules` are the copies of the block and its parts, in their order."""
 
     def __init__(self, block: nn.Module, parts: Parts, recording: Recording) -> None:
@@ -49,20 +49,20 @@ class BlockTwin:
             call = partial(_call_layer, self._recording, source)
             self.modules.append(StandIn(source, forward=call))
             return self.modules[-1]
-        self.modules.append(twin := object.__new__(type(module)))
-        self._recording.names[id(twin)] = source
-        attributes = vars(twin)
+        self.modules.append(copied := object.__new__(type(module)))
+        self._recording.names[id(copied)] = source
+        attributes = vars(copied)
         attributes.update(vars(module), **vars(nn.Module().eval()))  # which has no hooks
         attributes.update(_parameters=dict(module._parameters), _buffers=dict(module._buffers))
         attributes.pop("forward", None)
         # One on a module with children is a fused block's, or wraps the block that is copied.
         forward = own_method(module, "forward")
         if isinstance(forward, FastPath) and forward.is_batch_invariant:
-            attributes["forward"] = partial(_invariant_forward, weakref.ref(twin))
+            attributes["forward"] = partial(_invariant_forward, weakref.ref(copied))
         elif forward is not None and not module._modules:
             attributes["forward"] = forward
         elif isinstance(module, nn.Linear):  # a sharded layer's own code alone sees its shards
-            layer = shallow_copy(twin)
+            layer = shallow_copy(copied)
             shards = {name: local_shard(p) for name, p in module.named_parameters(recurse=False)}
             vars(layer)["_parameters"].update(shards)
             attributes["forward"] = layer.forward
@@ -70,11 +70,11 @@ class BlockTwin:
             if attributes.get(name) is not None:
                 attributes[name] = StandIn(f"{source}.{name}")
         if type(config := attributes.get("config")) is AttentionConfig:
-            attributes["config"] = _TwinConfig(config.config)
-            vars(twin.config)["stand_in"] = self.attend
+            attributes["config"] = _TracedConfig(config.config)
+            vars(copied.config)["traced_attention"] = self.attend
         for name, child in module._modules.items():
-            twin._modules[name] = None if child is None else self._copy(child)
-        return twin
+            copied._modules[name] = None if child is None else self._copy(child)
+        return copied
 
     def stand_in(self, source: str, kind: type) -> object:
         if issubclass(kind, Cache):
@@ -82,9 +82,9 @@ class BlockTwin:
         return StandIn(source)
 
 
-def _invariant_forward(twin: Callable[[], Any], /, *args: object, **kwargs: object) -> object:
-    """`twin` is a weak reference, since a cycle would keep the weights."""
-    return invariant_forward(twin(), *args, **kwargs)
+def _invariant_forward(copied: Callable[[], Any], /, *args: object, **kwargs: object) -> object:
+    """`copied` is a weak reference, since a cycle would keep the weights."""
+    return invariant_forward(copied(), *args, **kwargs)
 
 
 def _call_layer(recording: Recording, source: str, x: Tensor) -> StandIn:
@@ -117,7 +117,7 @@ def _digest(heads: Tensor) -> Tensor:
     return (heads.transpose(1, 2).float().contiguous() * weights).sum(3, True)
 
 
-class _TwinConfig(AttentionConfig):
+class _TracedConfig(AttentionConfig):
     def __getattr__(self, name: str) -> object:
         if type(value := super().__getattr__(name)) not in PLAIN_DATA:
             raise Untraceable("it reads a setting that could change unseen")

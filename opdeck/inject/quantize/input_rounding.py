@@ -1,0 +1,42 @@
+"""The output head, which keeps its input's precision."""
+
+from torch import nn
+
+from opdeck.inject.libraries import LIBRARIES
+from opdeck.nn.layers import is_bare_product, quantized_weights
+from opdeck.nn.linear import QuantizedLinear
+from opdeck.quantization.products import suits_per_token
+
+from .structure import output_head, token_embeddings
+
+
+def refine_head(model: nn.Module) -> None:
+    head = output_head(model)
+    if head is not None and is_bare_product(head):
+        head.keeps_input_precision = True  # type: ignore[assignment]
+    # A head may be of any class, or the model may multiply by its embeddings' weight itself.
+    for module in token_embeddings(model).union([] if head is None else head.modules()):
+        for weight in quantized_weights(module).values():
+            weight.to_local().keeps_input_precision = True
+
+
+def has_precise_head(model: nn.Module) -> bool:
+    """False only if its head is a quantized layer that `refine_head` has not seen."""
+    head = output_head(model)
+    return head is None or not is_bare_product(head)
+
+
+def round_per_token(model: nn.Module) -> None:
+    """It follows `refine_head`, since a head keeps its input's precision."""
+    for library in LIBRARIES:
+        for encoder in library.encoders(model):
+            for layer in encoder.modules():
+                if isinstance(layer, QuantizedLinear) and is_bare_product(layer):
+                    weight = layer.weight.to_local()
+                    if suits_per_token(weight.code_layout):
+                        layer.rounds_per_token = weight.rounds_per_token = True
+
+
+def rounds_per_token(model: nn.Module) -> bool:
+    """Whether any of its layers does."""
+    return any(vars(module).get("rounds_per_token") for module in model.modules())
