@@ -22,14 +22,14 @@ TEXT = (
 )
 
 
-def parse_arguments():
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--text", type=Path, help="a file to learn from (default: one paragraph)")
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=20, help="optimizer steps")
     parser.add_argument("--batch", type=int, default=4, help="sequences in a step")
     parser.add_argument("--length", type=int, default=32, help="tokens in a sequence")
-    parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--lr", type=float, default=1e-4, help="the initial learning rate")
     parser.add_argument("--bf16", action="store_true", help="bf16 weights, compensated updates")
     parser.add_argument("--save", type=Path, help="a folder for the tuned model")
     options = parser.parse_args()
@@ -37,10 +37,12 @@ def parse_arguments():
         parser.error("--steps and --batch must be at least 1, and --length at least 2")
     if options.text and not options.text.is_file():
         parser.error(f"--text: {options.text} is not a file")
+    if options.save and options.save.is_file():
+        parser.error(f"--save: {options.save} is a file, and not a folder")
     return options
 
 
-def main():
+def main() -> None:
     options = parse_arguments()
     accelerator = opdeck.get_accelerator()
     device = accelerator.current_device_name()
@@ -53,7 +55,7 @@ def main():
         raise SystemExit(f"the text has {len(tokens)} tokens, and --length is {options.length}")
     sequences = tokens.unfold(0, options.length, 1)
 
-    def batch():
+    def batch() -> torch.Tensor:
         return sequences[torch.randint(len(sequences), (options.batch,))].to(device)
 
     dtype = torch.bfloat16 if options.bf16 else torch.float32
@@ -73,7 +75,7 @@ def main():
     sample = batch()
 
     @torch.no_grad()
-    def sample_loss():
+    def sample_loss() -> float:
         return model.eval()(sample, labels=sample).loss.item()
 
     before, start = sample_loss(), time.perf_counter()

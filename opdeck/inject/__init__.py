@@ -1,4 +1,9 @@
-"""Puts opdeck's kernels and tensor parallelism into existing models."""
+"""Puts opdeck's kernels, quantization and tensor parallelism into existing models.
+
+Modules change in place, so that hooks and outside references stay valid, and a shallow snapshot can
+undo a failed injection. Which modules qualify is decided by running a copy of each, and not by a
+list of class names.
+"""
 
 from opdeck._utils.errors import VerificationError
 from opdeck._utils.pickles import pin_module

@@ -1,7 +1,7 @@
-"""Puts a module that computes SiLU or a GELU on our kernel.
+"""Runs a module that computes SiLU or a GELU on opdeck's kernel.
 
-No kernel could give the bits of torch's, which even differ between the body of a tensor and its
-tail. So a pass can fuse an activation only if the model's own steps run ours too.
+No kernel can match torch's bit for bit: torch's own results differ between the vectorized body of a
+tensor and its tail. So a graph pass can fuse an activation only if eager calls use opdeck's too.
 """
 
 import sys
@@ -49,13 +49,13 @@ class KernelActivation(FastPath):
 
 
 def _is_global(module: torch.nn.Module) -> bool:
-    """A library may keep one instance for all its models, which are not all ours to change."""
+    """Whether the module is a global of its library, which other models may share."""
     home = vars(sys.modules[type(module).__module__])
     return any(value is module for value in home.values())
 
 
 def suits_activation_kernel(x: object) -> bool:
-    """The kernel's result is contiguous, as torch's is for such an input."""
+    """Whether the kernel takes `x`, and its contiguous result has the strides of torch's."""
     if type(x) is not Tensor or x.dtype not in FLOAT_TYPES or not x.dim() or x.is_meta:
         return False
     if x.layout is not torch.strided or x.is_nested:
@@ -68,7 +68,7 @@ def suits_activation_kernel(x: object) -> bool:
 
 
 def _find_kind(module: torch.nn.Module, found: list[int], recording: Recording) -> bool:
-    """Large inputs show a cap, and a changed one shows that it works in place."""
+    """Check which activation the module computes, and that it neither clamps nor works in place."""
     x = torch.linspace(-12, 12, 120, dtype=torch.float64, device="cpu").sinh().view(2, 3, -1)
     probe, given = shallow_copy(module), x.clone()
     with recording():

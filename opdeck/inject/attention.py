@@ -1,4 +1,4 @@
-"""Attention on our kernels, wherever they take the arguments."""
+"""Dispatches an attention call to the kernel that supports its device and arguments."""
 
 from functools import partial
 
@@ -25,7 +25,7 @@ def attend_on_kernel(
     cap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor | None:
-    """As `[batch, length, heads * size]`, or None if no kernel of ours takes these arguments."""
+    """Attention as `[batch, length, heads * size]`, or None if no kernel takes these arguments."""
     dtype, length, tokens = query.dtype, query.shape[2], key.shape[2]
     if not (
         type(query) is Tensor
@@ -40,9 +40,9 @@ def attend_on_kernel(
         return None
     scale = max(1, query.shape[3]) ** -0.5 if scale is None else scale
     if type(key) is PagedHeads:
-        return (
-            None if bias is not None else key.attend(query, value, mask, causal, scale, cap, sinks)
-        )
+        if bias is not None:
+            return None
+        return key.attend(query, value, mask, causal, scale, cap, sinks)
     if not query.is_cpu:
         return None if bias is not None else _one_token(query, key, value, mask, scale, cap, sinks)
     if not has_tiled_kernel():
@@ -50,7 +50,7 @@ def attend_on_kernel(
     stored = as_stored(key, value)
     key, value = stored or (as_plain(key), as_plain(value))
     causal = causal and mask is None and length > 1
-    if causal and tokens != length:  # a prompt in a static cache, whose later places are empty
+    if causal and tokens != length:  # a prefill in a static cache, whose tail is empty
         key, value = key[:, :, :length], value[:, :, :length]
         bias = bias if bias is None else bias[..., :length]
     if mask is not None and mask.dtype is dtype:
@@ -59,7 +59,8 @@ def attend_on_kernel(
     function = narrow_attention if stored else tiled_attention
     attention = partial(function, scale=scale, causal=causal, softcap=cap, sinks=sinks)
     if length == 1 and len(key) > 1 and key.stride(0) == value.stride(0) == 0 and sinks is None:
-        # Beams that share their keys pass for a run of queries, so the keys are read once.
+        # Beams that share their keys are treated as one sequence of queries, so the keys are read
+        # once.
         mask, bias = (None if t is None else t.transpose(0, 2) for t in (mask, bias))
         return attention(query.transpose(0, 2), key[:1], value[:1], mask, bias).transpose(0, 1)
     return attention(query, key, value, mask, bias)
@@ -87,7 +88,8 @@ def _one_token(
     batch, heads, _, size = query.shape
     if heads == key.shape[1] or not is_plain:
         return None
-    # The heads that share a key pass for a run of queries, so the cache is not copied for each.
+    # Query heads that share a key head are treated as one sequence, so the KV cache is not
+    # repeated.
     run = query.reshape(batch, key.shape[1], -1, size)
     return F.scaled_dot_product_attention(run, key, value, mask, scale=scale).reshape(batch, 1, -1)
 

@@ -1,7 +1,8 @@
-"""Describes a call of a module by values that can be a cache's key.
+"""Describes a module's call by hashable values, and builds a probe from that description.
 
-A trial is built from the description alone. So its verdict holds for every call that has the same
-one, and code that reads anything else fails the trial.
+A probe is a new instance of the module's class that has only what the description holds. So the
+result of a trial on it holds for every call with the same description, and code that reads anything
+else fails the trial.
 """
 
 import inspect
@@ -21,7 +22,7 @@ _FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType, partial)
 # Every module has these. Accelerate's hooks keep a module's forward as `_old_forward`.
 _NOT_SETTINGS = frozenset(vars(nn.Module())) - {"training"} | {"forward", "_old_forward"}
 _POINTWISE_WIDTH, _LEADING_SIZE = 256, 3
-# In the place of a value that a trial cannot have.
+# Marks a value that the description cannot hold.
 UNKNOWN = ...
 
 _Results = TypeVar("_Results")
@@ -51,7 +52,7 @@ class Call(NamedTuple):
 
     hook: str
     kind: type[nn.Module]
-    forward: Hashable  # the class's, so that a patch makes another call of it
+    forward: Hashable  # the class's, so that patching it changes the key
     attributes: Named
     args: tuple[Hashable, ...]
     kwargs: Named
@@ -104,7 +105,7 @@ def describe(
 
 @lru_cache(1024)
 def names_in_methods(classes: tuple[type, ...], forward: Hashable) -> frozenset[object]:
-    """The names and strings in the classes' code. A new `forward` has them looked up again."""
+    """The names and constants in the classes' code. `forward` is only part of the cache's key."""
     names: set[object] = set()
     for base in set(classes) - set(nn.Module.__mro__):
         for member in vars(base).values():
@@ -130,7 +131,7 @@ def _described(value: object, pointwise: bool = False) -> Hashable:
 
 
 def has_transposed_heads(tensor: Tensor) -> bool | None:
-    """Whether its second and third dimensions are swapped in memory. None for any other order."""
+    """Whether dimensions 1 and 2 are swapped in memory. None for any other permutation."""
     if tensor.is_contiguous():
         return False
     strides = list(tensor.stride())
@@ -141,7 +142,7 @@ def has_transposed_heads(tensor: Tensor) -> bool | None:
 
 
 class _Unreadable(dict[str, Tensor | None]):
-    """A probe's buffers. To read one fails the trial, even through `getattr` with a default."""
+    """A probe's buffers. Reading one fails the trial, even through `getattr` with a default."""
 
     def __getitem__(self, name: str) -> NoReturn:
         raise LookupError(f"a trial cannot have {name}")
@@ -153,9 +154,9 @@ def call_on_probe(
     make: Callable[[TensorSpec], Tensor],
     tensors: Collection[str] = ("weight",),
 ) -> _Results:
-    """Calls `code` with a module and arguments that fit the description.
+    """Call `code` with a probe and arguments that fit the description. `make` makes each tensor.
 
-    Of the module's tensors, it can read only those named in `tensors`.
+    Of the module's tensors, the probe has only those named in `tensors`.
     """
 
     def made(value: Hashable) -> object:

@@ -10,7 +10,7 @@ from .on_kernels import put_on_kernels
 
 
 def add_fast_paths(model: nn.Module) -> None:
-    """It follows sharding and quantizing, needs no weights, and leaves what a module has."""
+    """Install the fast paths that a model lacks. It runs last, and reads no weight's values."""
     swap_torch_norms(model)
     for extension in EXTENSIONS:
         extension.add(model)
@@ -20,7 +20,7 @@ def add_fast_paths(model: nn.Module) -> None:
 
 
 def drop_quantized_paths(model: nn.Module) -> None:
-    """For a model that has gone back to float. It keeps its norms, attention and `generate`."""
+    """Remove what only a quantized model has. The norms, attention and `generate` stay."""
     for module in model.modules():
         for graphs in graphs_of(module):
             graphs.clear()
@@ -29,6 +29,10 @@ def drop_quantized_paths(model: nn.Module) -> None:
 
 
 def execution_path(model: nn.Module) -> str:
-    """How the latest `generate`, or an encoder's latest pass, ran and why."""
+    """Say how the latest `generate`, or an encoder's latest forward pass, ran.
+
+    If it did not run on graphs, the text gives the reason. It is meant for people, and its wording
+    may change.
+    """
     paths = (graphs.path for module in model.modules() for graphs in graphs_of(module))
     return next(paths, f"transformers' own code, since {type(model).__name__} gets no graphs")

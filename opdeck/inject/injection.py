@@ -1,4 +1,4 @@
-"""`inject_model`."""
+"""`inject_model`, and the steps of it that loading a checkpoint shares."""
 
 import contextlib
 from collections.abc import Iterable, Mapping
@@ -41,17 +41,55 @@ def inject_model(
     sequence_parallel: bool = False,
     loss_parallel: bool = False,
 ) -> Model:
-    """Put opdeck's kernels into `model`, in place, and return it. On any error it is unchanged.
+    """Put opdeck's kernels into `model`, in place, and return it.
 
-    - `tp_size` shards it over that many ranks, or `device_mesh` over those of a `DeviceMesh`.
-      `injection_policy` says which layers. In training, `sequence_parallel` also shards the
-      positions between them, and `loss_parallel` leaves the logits sharded.
-    - `quantize` is "int8" or "int4", for experts, token embeddings, bags and every matrix that only
-      goes through `F.linear`, but for the modules whose names `exclude` matches.
-    - `verify` is a sample input: a tensor, a tuple of arguments or a dict of keyword arguments.
-      The output on it may change by `tolerance` times its norm.
-    - `calibration` is a list of such samples. Weights are then rounded so that their errors cancel
-      on inputs like these.
+    Hooks and references to its modules stay valid. On any error, a failed `verify` included, the
+    model is left as it was.
+
+    With `quantize`, these are quantized: linear layers, token embeddings, experts that use
+    transformers' `ExpertsInterface` (also Llama 4's and JetMoE's), and `nn.EmbeddingBag` outside
+    transformers' models. So is any other module whose matrices only go through `F.linear`, `x @
+    weight.T` or `F.embedding`. To find out, a copy of it is called with one fake tensor, in
+    training and in evaluation mode. A module stays in float if it:
+
+    - has a replaced `forward`, is scripted, or has an attribute that cannot be copied;
+    - computes anything else from its matrices, or writes to them;
+    - needs more arguments, or branches on a tensor's values;
+    - picks among its outputs, as a router does;
+    - is an adapter: one of peft's, or a module with trainable matrices beside a frozen linear
+      layer.
+
+    That check runs no hooks and sees one code path in each mode. Other code that reads a weight
+    gets its dequantized values, and a write raises, so name such a module in `exclude`. A model
+    that transformers loaded through compressed-tensors keeps its codes, with or without `quantize`.
+
+    Args:
+        model: Any `torch.nn.Module`.
+        injection_policy: Says which layers tensor parallelism shards. See `opdeck.parallel.Policy`.
+        tp_size: The number of ranks to shard the model over.
+        quantize: `"int8"`, `"int4"`, or None to keep the weights in float.
+        exclude: Modules to leave in float. A pattern matches any run of whole parts of a dotted
+            name, and may have wildcards: `"lm_head"`, `"layers.0.mlp"`, `"*_proj"`. In int4 it
+            changes the byte budget, and so may change other layers' bits.
+        verify: A sample input: a tensor, a tuple of arguments or a dict of keyword arguments. The
+            model runs on it before and after, in evaluation mode and without gradients.
+        tolerance: How far the output on that sample may move, as a fraction of its norm. The
+            default is 0.1 for int8 and 0.5 for int4. In float it is 1e-4 for fp32, and 8 times the
+            machine epsilon for half precision.
+        calibration: A list of such samples, for GPTQ rounding. Tokens that an `attention_mask`
+            hides do not count. It has no effect on the output head, experts, the 8-bit layers of an
+            int4 model, or layers that no sample reaches. Give every rank the same samples.
+        device_mesh: A `DeviceMesh` of the ranks to shard over, in place of `tp_size`.
+        sequence_parallel: In training, also shard the activations between layers by position.
+        loss_parallel: In training, leave the logits sharded by vocabulary.
+
+    Raises:
+        ValueError: If `quantize` is given and the model is quantized already or has nothing to
+            quantize, or if a pattern in `exclude` matches no module.
+        VerificationError: If the output on `verify` moved by more than `tolerance`.
+
+    Warns:
+        UserWarning: If over a tenth of the weights stay in float and `exclude` did not name them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"inject_model takes a torch.nn.Module, not {type(model).__name__}")
@@ -101,7 +139,7 @@ def inject_model(
 def quantize_the_rest(
     model: nn.Module, quantize: str, exclude: str | Iterable[str], *, for_gguf: bool = False
 ) -> None:
-    """The layers that another project's checkpoint has in float."""
+    """Quantize the layers that another project's checkpoint left in float."""
     remove_invariant_forwards(model)
     with as_local_shards(model):
         excluded = left_out(model, exclude)
@@ -114,7 +152,7 @@ def quantize_the_rest(
 
 
 def finish(model: nn.Module, *, precise_head: bool = True, per_token: bool = True) -> None:
-    """The steps that need no weights, and follow sharding and quantizing."""
+    """The last steps of injection, after sharding and quantizing. They read no weight's values."""
     for library in LIBRARIES:
         library.follow_layers(model)
     if precise_head:

@@ -13,43 +13,43 @@ class Takeover(Protocol):
     """Moves a model that another library quantized onto our kernels, with the same codes."""
 
     def run(self) -> None:
-        """Changes only modules, which a failure puts back."""
+        """Change the modules. They are rolled back if injection fails."""
 
     def commit(self) -> None:
-        """Changes the rest, once nothing can fail."""
+        """Change what cannot be rolled back. It is called once nothing can fail any more."""
 
 
 class LibraryInjection:
     """An integration overrides what it needs. Its modules may be anywhere inside `model`."""
 
     def while_injecting(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
-        """Sets aside, for all of `inject_model`, what would hide the modules' own code."""
+        """A context around `inject_model` that removes wrappers from the modules' own code."""
         return contextlib.nullcontext()
 
     def takeovers(self, model: nn.Module) -> Iterable[Takeover]:
         return ()
 
     def trained_modules(self, model: nn.Module) -> Iterable[nn.Module]:
-        """Those that must stay in float, such as adapters."""
+        """The modules that must stay in float, such as adapters."""
         return ()
 
     def frozen_original(self, module: nn.Module) -> nn.Module | None:
-        """If `module` holds trained copies of a layer, that layer."""
+        """The original layer, if `module` is a wrapper that holds trainable copies of it."""
         return None
 
     def encoders(self, model: nn.Module) -> Iterable[nn.Module]:
-        """The models that take all their tokens at once, and are no part of one that decodes."""
+        """The submodels that process all tokens at once, and are not part of one that generates."""
         return ()
 
     def follow_layers(self, model: nn.Module) -> None:
-        """Layers have been quantized or dequantized, which may have transposed their weights."""
+        """Called after layers were quantized or dequantized, which may transpose their weights."""
 
     def methods_on_kernels(self, kind: type[nn.Module]) -> Mapping[str, Callable[..., object]]:
-        """By name, methods that compute what the class's do, on our kernels where they can."""
+        """Replacements for the class's methods, by name, that use opdeck's kernels."""
         return {}
 
     def before_dequantizing(self, model: nn.Module) -> None:
-        """Raises if the model would go wrong in float."""
+        """Raise if the model would compute something else once it is in float."""
 
     def after_injection(self, model: nn.Module) -> None:
         """The last step of `inject_model`, after which nothing can fail."""

@@ -19,29 +19,34 @@ class FastPathExtension(Protocol):
     def add(self, model: nn.Module) -> None: ...
 
     def complete(self, model: nn.Module) -> None:
-        """Adds those that go around a module's class, once that no longer changes."""
+        """Add the fast paths that wrap a class's `forward`, once no class changes any more."""
 
     def rebuild(self, role: str, *arguments: Any) -> object:
-        """What it would put in that place today. A module among the arguments may be empty yet."""
+        """Rebuild a pickled fast path. A module among the arguments may have no attributes yet."""
 
 
 EXTENSIONS: ExtensionPoint[FastPathExtension] = ExtensionPoint("fast_paths")
 
 
 class FastPath(Method):
-    """A method that `inject_model` sets on one module, to give the same results sooner.
+    """A method that `inject_model` sets on one module, to give the same results faster.
 
-    It is the one class that a pickle names for fused blocks, graphs, attention and norms. A pickle
-    says only where each was, and loading builds what this release would put there.
+    Fused layers, the graphed `generate` and an encoder's `forward` are fast paths. Each checks
+    every call, and falls back to the class's own code if it does not apply. It refers to its module
+    weakly, so deleting a model frees its weights at once.
+
+    The class is public only because pickles name it. A pickle records where each fast path was, and
+    loading builds the one that the installed release would put there.
     """
 
     is_batch_invariant = False  # whether the class's code runs under `batch_invariant_mode`
 
     def applies(self) -> bool:
-        """Whether the module, as it is now, should get it."""
+        """Whether the module, in its present state, should get this fast path."""
         return True
 
     def install(self) -> None:
+        """Set it on its module, in place of the method called `name`."""
         set_method(self)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -52,9 +57,9 @@ class FastPath(Method):
         """For pickles only."""
         if version > _PICKLE_VERSION:
             raise ValueError("this model was pickled by a later release of opdeck: upgrade it")
-        for extension in EXTENSIONS:
-            return extension.rebuild(role, *arguments)
-        raise ImportError("import the library of this module's model before loading it")
+        if (extension := next(iter(EXTENSIONS), None)) is None:
+            raise ImportError("import the library of this module's model before loading it")
+        return extension.rebuild(role, *arguments)
 
 
 def pickled_as(role: str, *arguments: object) -> tuple[object, ...]:
@@ -75,7 +80,7 @@ class PassThrough(FastPath):
 
 
 class GraphedMethod(FastPath, Generic[_Graph]):
-    """It keeps graphs from call to call."""
+    """A fast path that keeps a cache of captured graphs."""
 
     def __init__(self, module: nn.Module, obstacle: Obstacle) -> None:
         super().__init__(module)

@@ -1,4 +1,4 @@
-"""The ways in which a module may compute one of our norms."""
+"""The variants of layer norm and RMS norm that opdeck's kernels can compute."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +17,7 @@ class Gating(NamedTuple):
 
 
 class Operators(NamedTuple):
-    """Functions with the arguments of the operators of these names."""
+    """The two norm operators: either the kernels or their references."""
 
     norm: Callable[..., Tensor]
     gated_norm: Callable[..., Tensor]
@@ -52,7 +52,7 @@ class NormForm(NamedTuple):
 
 
 def forms_for(call: Call, width: int, *, is_gated: bool) -> Iterator[NormForm]:
-    """All that the module's numbers and tensors suggest. It takes a trial to tell them apart."""
+    """Every variant that the module's attributes allow. A trial then finds the one that matches."""
     tensors = tensors_of(call)
     if len(tensors) > 2 or any((t.dimensions, t.width) != (1, width) for t in tensors.values()):
         return

@@ -1,7 +1,12 @@
-"""Puts any module on our norms, in the calls for which a trial shows that it computes one.
+"""Runs a module of any class on opdeck's norm kernels, if a trial shows that it computes a norm.
 
-A name proves nothing, and neither does a class. So a probe of the module runs beside each form that
-it might have, on inputs that tell the forms apart.
+A class's name proves nothing. So on the first call of each kind, a probe of the module runs beside
+every variant in `norm_forms`, on tiny, ordinary and huge inputs. A changed attribute or a patch to
+the code brings a new trial. Code outside transformers is tried only if it has no branch or side
+effect. The epsilon must be an attribute of the module or a constant in its class.
+
+The module's own code runs in training mode, with gradients on, under autocast and under
+`torch.compile`.
 """
 
 import inspect
@@ -31,12 +36,13 @@ _REFERENCES = Operators(reference.norm, reference.gated_norm)
 _LARGE = 1e6  # for inputs and weights alike, so that a clamp shows
 _ANY_WIDTH, _WIDEST_GUESS = 64, 2**16
 _MOST_PLANS = 1024
-# Every trial runs on the CPU. One for another device, or for none yet, loads no kernel for that.
+# Every trial runs on the CPU. This device type makes it use the references, so that a model on
+# another device builds no CPU kernel.
 _ELSEWHERE = "meta"
 
 
 class _Plan(NamedTuple):
-    """A form, and what later code can notice of its result beside the values."""
+    """A variant, with the dtype and memory layout that the module's own result has."""
 
     form: NormForm
     dtype: torch.dtype
@@ -69,7 +75,7 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def _has_plan(bare: Call) -> bool:
-    """For a call with no arguments yet."""
+    """Try some typical arguments on a description that has none yet."""
     if not epsilons_in(bare):
         return False
     if weights := list(tensors_of(bare).values()):
@@ -135,7 +141,7 @@ def _plan_for(call: Call) -> _Plan | None:
 
 
 class _Run(NamedTuple):
-    """A probe, its inputs as it was given them, and its result."""
+    """A probe, the inputs that it was given, and its result."""
 
     probe: nn.Module
     inputs: list[Tensor]
@@ -143,7 +149,8 @@ class _Run(NamedTuple):
 
     def agrees_with(self, operators: Operators, form: NormForm) -> bool:
         ours = _Plan(form, self.result.dtype, False).run(operators, self.probe, self.inputs)
-        coarsest = [tensor.new_zeros(()) for tensor in self.inputs]  # a norm may round to these
+        # So the tolerance is that of these dtypes.
+        coarsest = [tensor.new_zeros(()) for tensor in self.inputs]
         return are_close([ours, *coarsest], [self.result, *coarsest])
 
 
@@ -160,14 +167,15 @@ def _choose(call: Call, recording: Recording) -> _Plan | None:
             forms = list(filter(partial(run(scale, torch.float32).agrees_with, operators), forms))
     if not forms or not (own := run(1.0, None)).agrees_with(operators, forms[0]):
         return None
-    if not run(torch.nan, torch.float32).result.isnan().all():  # it mends what ours would pass on
+    # It hides NaNs, which the kernel does not.
+    if not run(torch.nan, torch.float32).result.isnan().all():
         return None
     transposed = has_transposed_heads(own.result)
     return None if transposed is None else _Plan(forms[0], own.result.dtype, transposed)
 
 
 def _run_probe(call: Call, recording: Recording, scale: float, dtype: torch.dtype | None) -> _Run:
-    """With every tensor in `dtype`, or else in the call's own. It raises if the probe writes."""
+    """Run a probe with all tensors in `dtype`, or else their own. Raise if it writes to one."""
     random = seeded_randn()
     made: list[Tensor] = []
 

@@ -1,4 +1,8 @@
-"""Swaps the norms that compute what opdeck's do."""
+"""Replaces torch's norms and a library's plain RMS norms with opdeck's classes.
+
+Unlike a fast path, a class also serves training and `torch.compile`. `norm_trials` handles all
+other norms.
+"""
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable
@@ -41,13 +45,13 @@ class SwappedRMSNorm(RMSNorm):
 
     @property
     def epsilon(self) -> float:
-        """Under the name that the stock class reads, so that a change to it is obeyed."""
+        """Read from the original class's attribute, so that changing that takes effect."""
         return self.__dict__.get("variance_epsilon", self.eps)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         if not (is_compiling() or is_library_function(self.stock_class.forward)):
             return self.stock_class.forward(self, hidden_states)
-        # Without our kernel, no code trains in fewer calls than the module's own.
+        # Without a backward kernel, the module's own code trains fastest.
         device_type = "cpu" if hidden_states.is_cpu else hidden_states.device.type
         if torch.is_grad_enabled() and not has_kernel(NormBuilder, "norm_backward", device_type):
             return self.stock_class.forward(self, hidden_states)

@@ -1,7 +1,7 @@
-"""Gives a module a subclass of its own class, whose methods run on our kernels where they can.
+"""Gives a module a subclass of its own class, whose methods run on opdeck's kernels where they can.
 
-Unlike a method that is set on the module, a class goes with every kind of copy, such as a replica
-or a twin for an experiment.
+Unlike a method that is set on the instance, a class survives every kind of copy, such as a
+`DataParallel` replica or a trial's probe.
 """
 
 import copyreg
@@ -20,7 +20,12 @@ _PICKLE_VERSION = 1
 
 
 class OnKernels:
-    """The second base of such a subclass. The first is `stock_class`, whose name it keeps."""
+    """Marks a module that `inject_model` gave a subclass which uses opdeck's kernels.
+
+    Unusual norms and the mixers of hybrid models get such a subclass. It has the name of the
+    original class, which is its first base. `OnKernels` is the second, and is public because
+    pickles name it.
+    """
 
     stock_class: ClassVar[type[nn.Module]]
 
@@ -45,7 +50,7 @@ _as_norms: dict[type[nn.Module], type[nn.Module]] = {}
 
 
 def put_on_kernels(model: nn.Module) -> None:
-    """It serves the norms of any class, and whichever other classes a library has methods for."""
+    """Subclass each norm, and each module for whose class an integration has faster methods."""
     modules = [module for module in model.modules() if _may_change_class(module)]
     subclasses = {kind: _with_kernels(kind) for kind in set(map(type, modules))}
     for module in modules:
@@ -60,7 +65,7 @@ def _may_change_class(module: nn.Module) -> bool:
 
 
 def _with_kernels(kind: type[nn.Module]) -> type[nn.Module] | None:
-    """A class that has no such methods is asked again, since a patch to it may be undone."""
+    """The subclass, or None. None is not cached, since a patch to the class may be undone."""
     if kind not in _with_library_kernels:
         methods: dict[str, Callable[..., object]] = {}
         for library in LIBRARIES:

@@ -1,4 +1,4 @@
-"""Lets an encoder skip its padding, where what reads its output is shown not to look there."""
+"""Lets an encoder skip its padding, if a trial shows that later code ignores those tokens."""
 
 import contextlib
 import functools
@@ -16,10 +16,10 @@ _LEAST_SKIPPED, _LEAST_SKIPPED_SHARE = 16, 1 / 8
 
 
 class Unpadded(NamedTuple):
-    """A batch's real tokens, and each sequence's first, which a classifier reads even if a pad."""
+    """The tokens to compute: the real ones, and each sequence's first, which a classifier reads."""
 
-    rows: Tensor  # their places in the flat batch
-    sources: Tensor  # for each place, which of them it takes its values from
+    rows: Tensor  # their indices in the flattened batch
+    sources: Tensor  # for each position of the batch, the row that fills it
     mask: Tensor
 
     @classmethod
@@ -38,12 +38,15 @@ class Unpadded(NamedTuple):
 
 
 class Consumer(NamedTuple):
-    """The model around an encoder whose call is under way. `run` gives all that leaves it."""
+    """The model that is calling an encoder, and that alone sees the encoder's output.
+
+    `run(model, input_ids, attention_mask)` returns everything that the caller will get.
+    """
 
     model: nn.Module
     encoder: nn.Module
     run: Callable[[nn.Module, Tensor, Tensor], Tensor]
-    check: "PaddingCheck | None"  # its own, if it can keep one
+    check: "PaddingCheck | None"  # None if the encoder's own check must be used
 
 
 _consumer: ContextVar[Consumer | None] = ContextVar("consumer", default=None)
@@ -51,6 +54,7 @@ _consumer: ContextVar[Consumer | None] = ContextVar("consumer", default=None)
 
 @contextlib.contextmanager
 def consumed_by(consumer: Consumer | None) -> Iterator[None]:
+    """Tell the encoder, for the duration of the block, who consumes its output."""
     token = _consumer.set(consumer)
     try:
         yield
@@ -59,7 +63,7 @@ def consumed_by(consumer: Consumer | None) -> Iterator[None]:
 
 
 class PaddingCheck:
-    """Whether a consumer runs only the libraries' code, and gives the same whatever the pads hold."""
+    """Caches whether a consumer runs only library code, and ignores the padding's values."""
 
     def __init__(self) -> None:
         self._verdict: Verdict | None = None
@@ -92,10 +96,7 @@ def _ignores_padding(consumer: Consumer, vocab_size: int, recording: Recording) 
 def unpadded_tokens(
     encoder: nn.Module, check: PaddingCheck, is_real: Tensor, vocab_size: int
 ) -> Unpadded | None:
-    """The tokens to compute, if enough of the others are there and nothing can see them.
-
-    `vocab_size` is the size of the encoder's vocabulary.
-    """
+    """The tokens to compute, or None if there is too little padding or something may read it."""
     consumer = _consumer.get()
     if consumer is None or consumer.encoder is not encoder:
         return None

@@ -1,4 +1,4 @@
-"""Changes modules in place, so that references to them and their hooks stay valid."""
+"""Undoes in-place changes to a model's modules when an error interrupts them."""
 
 import contextlib
 from collections.abc import Iterator

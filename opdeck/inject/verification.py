@@ -10,7 +10,7 @@ from opdeck._utils.errors import VerificationError
 # A model's input: one tensor, its arguments or its keyword arguments.
 Sample = Tensor | tuple[object, ...] | Mapping[str, object]
 
-# The error that is allowed, as a share of the original output's norm.
+# The default tolerances, as fractions of the original output's norm.
 _TOLERANCES = {"int8": 0.1, "int4": 0.5}
 _FP32_TOLERANCE = 1e-4
 

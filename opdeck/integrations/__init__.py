@@ -1,4 +1,14 @@
-"""Adapters that put other frameworks on opdeck. Importing one does not import its framework."""
+"""All that opdeck knows of other libraries, one package for each.
+
+`import opdeck` imports and patches none of them. It registers a quantizer with transformers, and an
+accelerator with DeepSpeed, once the program imports those. Integrations connect in four ways:
+
+- An `ExtensionPoint` lets a core package ask about a library's classes. The integration answers in
+  a module of that name, which is loaded only if the library is in use.
+- A `Slot` is the one typed attribute that a package keeps on a library's object.
+- The library's own hooks are used wherever it has some.
+- A `Patch` replaces an attribute where there is no hook. `patches` lists them all.
+"""
 
 import importlib
 import pkgutil

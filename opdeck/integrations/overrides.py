@@ -1,4 +1,4 @@
-"""Changes one object of another library's for the length of a call."""
+"""Temporarily overrides attributes of another library's object."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def overriding(owner: object, **values: object) -> Iterator[None]:
-    """Sets these attributes for the block."""
+    """Set these instance attributes for the duration of the block."""
     own = vars(owner)
     before = {name: own[name] for name in values if name in own}
     own.update(values)

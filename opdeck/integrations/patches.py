@@ -1,6 +1,8 @@
 """Every attribute of another library that opdeck replaces, and why no hook will do.
 
-`import opdeck` replaces none. Each is installed when the first object that needs it is made.
+`import opdeck` replaces none. A patch is installed when the first object that needs it is made, and
+passes calls on other objects through. If its target has moved in a new release, that feature raises
+an error that names it, and everything else keeps working.
 """
 
 from opdeck._utils.patching import Feature, Need, Patch
@@ -20,8 +22,11 @@ def _rows(
     installs_itself: bool = False,
     **replacements: str,
 ) -> list[Patch]:
-    """`owner` is a module, or "module:Class". Each further keyword is an attribute of it, and names
-    the replacement in `home`, which is a module of opdeck."""
+    """The patches of one `owner`, which is a module or "module:Class".
+
+    Each further keyword is an attribute of the owner. Its value names the replacement in `home`,
+    which is a module of opdeck.
+    """
     prefix = f"{owner}." if ":" in owner else f"{owner}:"
     return [
         Patch(feature, needs, prefix + name, f"opdeck.{home}:{ours}", tested_with, installs_itself)

@@ -1,4 +1,4 @@
-"""Modules over opdeck's ops."""
+"""Modules that run on opdeck's ops: norms, quantized linear layers and embedding tables."""
 
 from opdeck._migrations import weight_pickles
 from opdeck._utils.pickles import pin_module

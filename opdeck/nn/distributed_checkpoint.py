@@ -1,7 +1,8 @@
 """Lets `torch.distributed.checkpoint` load a weight that was stored in another scheme.
 
-torch reads into a state dict's own tensors, and so refuses entries of other shapes or keys. These
-are read apart, and their layer takes them as in `load_state_dict`.
+torch reads into a state dict's own tensors, so it refuses entries with other shapes or keys. Those
+entries are read separately here, and handed to their layer's `load_state_dict`. That needs the
+model's own state dict and not a copy, since entries are traced to their layers by identity.
 """
 
 import weakref
@@ -32,12 +33,12 @@ class _Owner(NamedTuple):
     takes_other_scheme: bool
 
 
-# By a weight's last entry. An attribute would go into the state dict's pickle.
+# Keyed by a weight's last state-dict entry. An attribute on the tensor would be pickled with it.
 _OWNERS = WeakTensorKeyDictionary()
 
 
 def note_owner(entries: Entries, module: nn.Module, name: str, takes_other_scheme: bool) -> None:
-    """`entries` are what `stored_entries` gave for that parameter."""
+    """Record which parameter the `entries`, from `stored_entries`, belong to."""
     if not isinstance(last := list(entries.values())[-1], nn.Parameter):
         _OWNERS[last] = _Owner(weakref.ref(module), name, takes_other_scheme)
 
@@ -47,13 +48,13 @@ class _Place(NamedTuple):
 
     holder: MutableMapping[str, Any]  # the innermost dict
     path: str  # what the checkpoint puts before that dict's keys
-    keys: dict[str, str]  # those that the weight may have there, by their names in its module
+    keys: dict[str, str]  # the weight's possible keys in that dict, by local name
     module: nn.Module
     owner: _Owner
 
 
 class _Receiver(Tensor):
-    """It keeps what is copied into it, since a weight that is stored whole has a float's shape."""
+    """Captures the tensor that torch copies into it, so that a stored weight stays quantized."""
 
     received: Tensor
 
@@ -72,7 +73,7 @@ def load_state_dict(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    """A weight that its layer cannot take is left to torch, which raises before any change."""
+    """Replaces torch's loader. If a layer cannot take a weight, torch raises before any change."""
 
     def read(entries: Entries) -> None:
         stock(entries, storage_reader, no_dist=True)
@@ -83,7 +84,7 @@ def load_state_dict(
         blanks = _blanks_if_unlike(place, stored)
         if blanks and (entries := _read(place, blanks, read)):
             taken.append((place, entries))
-    set_aside = [
+    removed = [
         (place.holder, place.keys[name], place.holder.pop(place.keys[name]))
         for place, entries in taken
         for name in entries
@@ -91,7 +92,7 @@ def load_state_dict(
     try:
         stock(state_dict, storage_reader, *args, **kwargs)
     finally:
-        for holder, key, tensor in set_aside:
+        for holder, key, tensor in removed:
             holder[key] = tensor
     for place, entries in taken:
         place.holder.update({place.keys[name]: tensor for name, tensor in entries.items()})
@@ -116,16 +117,16 @@ def _places(holder: object, path: str) -> Iterator[_Place]:
 
 
 def _stored_tensors(reader: "StorageReader") -> Mapping[str, Any]:
-    """The metadata of those that are stored in one piece, as a quantized weight's entries are."""
+    """The metadata of the tensors that are stored in one chunk, as a quantized weight's are."""
     try:
         stored = reader.read_metadata().state_dict_metadata
-    except Exception:  # torch looks for each rank's own next, or says what is wrong
+    except Exception:  # torch then tries per-rank metadata, or reports the error
         return {}
     return {key: about for key, about in stored.items() if len(getattr(about, "chunks", ())) == 1}
 
 
 def _blanks_if_unlike(place: _Place, stored: Mapping[str, Any]) -> Entries:
-    """Tensors to read the weight into, unless its own entries will do or it is not there."""
+    """Empty tensors to read a weight into, if it is stored in another form than the model's."""
     own = {n: place.holder[key].shape for n, key in place.keys.items() if key in place.holder}
     found = {n: stored[place.path + k] for n, k in place.keys.items() if place.path + k in stored}
     whole, pair = {place.owner.name}, set(state_keys(place.owner.name))
@@ -143,9 +144,9 @@ def _blanks_if_unlike(place: _Place, stored: Mapping[str, Any]) -> Entries:
 
 
 def _read(place: _Place, blanks: Entries, read: Callable[[Entries], None]) -> Entries | None:
-    """The stored weight, if its layer takes it.
+    """Read a stored weight, and return its entries if its layer can take it.
 
-    It is under the keys that the state dict has, since torch looks those up again afterwards.
+    The entries have the keys that the state dict has now, since torch looks those up again.
     """
     read({place.path + place.keys[n]: blank for n, blank in blanks.items()})
     name = place.owner.name
@@ -164,7 +165,7 @@ def _read(place: _Place, blanks: Entries, read: Callable[[Entries], None]) -> En
 
 
 def _storable_as_pair(matrix: PackedMatrix) -> PackedMatrix:
-    """Tiles with fp32 offsets are stored whole. The same codes in a compact scheme are not."""
+    """Convert tiles with fp32 offsets, which have no `packed` entry, to a scheme that has one."""
     layout, scheme = matrix.layout, Scheme(Levels.OFFSETS, Scales.FLOAT32)
     is_wide = matrix.packing == "tiles" and layout.is_wide(matrix.parts[0])
     if not is_wide or compact.obstacle(layout, scheme):

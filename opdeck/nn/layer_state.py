@@ -1,4 +1,4 @@
-"""What a module of any class is given when it is quantized, and its way back to float."""
+"""The state and state-dict hooks that a quantized module gets, and how it goes back to float."""
 
 import contextlib
 import dataclasses
@@ -23,9 +23,9 @@ FloatWeights = dict[Tensor, nn.Parameter]  # by the quantized weight, so that ti
 
 @dataclass(frozen=True)
 class QuantizedLayerState:
-    """What opdeck keeps on a module that it quantized, and that module's state-dict hooks.
+    """What opdeck keeps on each module that it quantized, with that module's state-dict hooks.
 
-    It is public only because the module's pickle names it.
+    It is public only because the module's pickle names it. Programs have no need to use it.
     """
 
     matrices: tuple[str, ...] = ("weight",)
@@ -76,14 +76,14 @@ class QuantizedLayerState:
         unexpected: list[str],
         errors: list[str],
     ) -> None:
-        """Leaves torch a `QuantizedWeight` to load under each weight's own key."""
+        """Replace each weight's stored entries with a `QuantizedWeight`, which torch then loads."""
         if (state := STATE.get(module)) is None or _loads_floats(module, state, entries, prefix):
             return
         try:
             given = _given_weights(module, state, entries, prefix)
         except ValueError as error:
             errors.append(str(error))
-            # torch goes on to load the module, and so is handed what that already has.
+            # torch loads the module despite the error, so give it the module's current values.
             entries.update(module.named_parameters(prefix[:-1], recurse=False))
             return
         for name, own in _weights_of(module).items():
@@ -103,7 +103,7 @@ class QuantizedLayerState:
 
 
 STATE: Slot[QuantizedLayerState] = Slot("_opdeck_quantized")
-# On a weight whose module has loaded floats instead. The modules that are tied to it follow.
+# The float parameter that replaced a weight during `load_state_dict`. Tied modules take it too.
 _SUCCESSOR: Slot[nn.Parameter] = Slot("_opdeck_successor")
 
 
@@ -117,13 +117,13 @@ def attach_state(module: nn.Module, state: QuantizedLayerState) -> None:
 
 
 def dequantize_module(module: nn.Module, floats: FloatWeights, *, trainable: bool) -> None:
-    """Its own weights become float, and it is as it was. `floats` has the weights met so far."""
+    """Restore a module's float weights and class. `floats` collects the weights, to keep ties."""
     _remove_hooks(module)
     _become_float(module, floats, trainable=trainable)
 
 
 def require_quantized(module: nn.Module, name: str, given: Tensor | None) -> None:
-    """For a class that computes only on codes, when that parameter is about to be replaced."""
+    """Raise unless `given` can replace that parameter in a module that only runs on codes."""
     own = _weights_of(module).get(name)
     if own is not None and not (isinstance(given, QuantizedWeight) and given.shape == own.shape):
         raise TypeError(f"{name} must be a QuantizedWeight of shape {list(own.shape)}")
@@ -137,7 +137,10 @@ def _weights_of(module: nn.Module) -> dict[str, QuantizedWeight]:
 
 
 def _placeholders(module: nn.Module, name: str) -> list[str]:
-    """The attributes that are None, since torch.distributed.checkpoint looks each key up as one."""
+    """The state-dict keys to set to None on the module, for torch.distributed.checkpoint.
+
+    It looks each key of a state dict up as an attribute.
+    """
     keys = (key for key in state_keys(name) if not hasattr(type(module), key))
     return [key for key in keys if getattr(module, key, None) is None]
 
@@ -175,13 +178,13 @@ def _become_float(module: nn.Module, floats: FloatWeights, *, trainable: bool) -
 def _loads_floats(
     module: nn.Module, state: QuantizedLayerState, entries: dict[str, Tensor], prefix: str
 ) -> bool:
-    """Makes the module float, if the state dict has it so and it may."""
+    """Turn the module back to float if the state dict has it so, and return whether it did."""
     successors = {weight: _SUCCESSOR.get(weight) for weight in _weights_of(module).values()}
     floats: FloatWeights = {old: new for old, new in successors.items() if new is not None}
     given = [entries.get(prefix + name) for name in state.matrices]
     if not (floats or (state.takes_floats and all(map(_is_plain_float, given)))):
         return False
-    # torch is running through the hooks, so they cannot go. With no state they do nothing.
+    # torch is iterating over the hooks, so they cannot be removed. Without a state they do nothing.
     _become_float(module, floats, trainable=True)
     for weight, successor in floats.items():
         _SUCCESSOR.set(weight, successor)
@@ -191,7 +194,7 @@ def _loads_floats(
 def _given_weights(
     module: nn.Module, state: QuantizedLayerState, entries: dict[str, Tensor], prefix: str
 ) -> dict[str, QuantizedWeight]:
-    """Takes each pair of `packed` and `format` out. It raises `ValueError` if one does not fit."""
+    """Pop each pair of `packed` and `format` as a weight. A misfit raises `ValueError`."""
     weights = _weights_of(module)
     pairs = {n: [entries.pop(key, None) for key in state_keys(prefix + n)] for n in weights}
     given = _in_other_schemes(weights, state, entries, prefix)
@@ -219,7 +222,7 @@ def _in_other_schemes(
     entries: dict[str, Tensor],
     prefix: str,
 ) -> dict[str, QuantizedWeight]:
-    """A file's weight comes whole, and to copy that into another scheme would round it again."""
+    """The entries that are weights in another scheme, which `copy_` would round a second time."""
     taken = {}
     for name, weight in weights.items():
         if not isinstance(entry := entries.get(prefix + name), QuantizedWeight):

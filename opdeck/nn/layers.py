@@ -1,4 +1,4 @@
-"""What other packages may ask about a module and its matrices, whatever its class is."""
+"""Queries about any module's matrices, and `adopt`, which installs quantized ones."""
 
 from collections.abc import Mapping
 
@@ -20,7 +20,7 @@ def base_layer(module: nn.Module) -> nn.Module:
 
 
 def quantized_weights(module: nn.Module) -> dict[str, QuantizedWeight]:
-    """Its own, without its children's."""
+    """The module's own quantized parameters, without its children's."""
     own: Mapping[str, Tensor | None] = module._parameters
     return {n: w for n, w in own.items() if isinstance(w, QuantizedWeight)}
 
@@ -47,7 +47,7 @@ def is_transposed_linear(module: nn.Module) -> bool:
 
 
 def is_transposed(module: nn.Module) -> bool:
-    """Whether its matrices have a row for each input. Those of an adopted module never have."""
+    """Whether its matrices are `[in_features, out_features]`. Quantized ones never are."""
     return (layer := foreign_layer(module)) is not None and layer.is_transposed
 
 
@@ -77,7 +77,7 @@ def matrix_names(module: nn.Module) -> tuple[str, ...]:
 
 
 def matrices(module: nn.Module) -> dict[str, Tensor]:
-    """With a row for each output."""
+    """The module's matrices by name, each as `[out_features, in_features]`."""
     found = {name: getattr(module, name).detach() for name in matrix_names(module)}
     return {name: m.mT for name, m in found.items()} if is_transposed(module) else found
 
@@ -89,11 +89,14 @@ def adopt(
     takes_floats: bool = False,
     takes_other_scheme: bool = False,
 ) -> None:
-    """Gives a float module quantized weights, each with a row for each output.
+    """Replace a float module's weights with quantized ones, each `[out_features, in_features]`.
 
-    It keeps its class, since the weights bring their kernel. The exceptions are a foreign layer,
-    whose own code would not reach it, and `nn.Linear` itself, which is promised to become a
-    `QuantizedLinear`.
+    The module changes in place, so hooks and references to it stay valid. Most modules keep their
+    class, since the weights carry their kernel. These do not:
+
+    - `nn.Linear` itself becomes a `QuantizedLinear`, which calls the kernel directly.
+    - transformers' `Conv1D` does too, since its weight is transposed and goes through `addmm`.
+    - Experts become their integration's class, which makes one grouped call for each stack.
     """
     kind, foreign = type(module), foreign_layer(module)
     experts_class = foreign.experts_class if foreign else None

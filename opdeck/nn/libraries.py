@@ -9,11 +9,10 @@ from opdeck._utils.extensions import ExtensionPoint
 
 @dataclass(frozen=True)
 class ForeignLayer:
-    """A float layer whose weights do not go through `F.linear`, but whose library says what it
-    computes."""
+    """Describes another library's float layer whose weights do not go through `F.linear`."""
 
     matrices: tuple[str, ...]
-    is_transposed: bool  # they have a row for each input
+    is_transposed: bool  # they are [in_features, out_features]
     # For stacks of experts, the class that computes on them once quantized. Any other is linear.
     experts_class: type[nn.Module] | None = None
 
@@ -23,7 +22,7 @@ class ForeignLayer:
 
 
 class LibraryLayers:
-    """An integration overrides what it has to say."""
+    """The extension point's interface. An integration overrides the methods that it can answer."""
 
     def describe(self, module: nn.Module) -> ForeignLayer | None:
         return None
@@ -37,7 +36,7 @@ class LibraryLayers:
         return None
 
     def follow_class(self, module: nn.Module) -> None:
-        """The module has just been given another class."""
+        """Called after `set_class` has changed the module's class."""
 
 
 LIBRARIES: ExtensionPoint[LibraryLayers] = ExtensionPoint("layers")
@@ -48,7 +47,7 @@ def foreign_layer(module: nn.Module) -> ForeignLayer | None:
 
 
 def set_class(module: nn.Module, kind: type[nn.Module]) -> None:
-    """Changes it in place, so that references to it and its hooks stay valid."""
+    """Change a module's class in place, so that its hooks and references to it stay valid."""
     module.__class__ = kind
     for library in LIBRARIES:
         library.follow_class(module)

@@ -15,15 +15,32 @@ from .state_dict import tiles_of
 
 
 class QuantizedLinear(nn.Linear):
-    """`nn.Linear` with a frozen int8 or int4 weight. Make one with `from_float`.
+    """An `nn.Linear` with a frozen int8 or int4 weight.
 
-    The constructor gives a layer of zeros, to load a state dict into.
+    Make one with `from_float`. The constructor gives a layer of zeros, to load a state dict into.
+    Gradients reach the input and the bias, and the backward pass keeps no float copy of the weight.
+    `weight` is a `QuantizedWeight`, and only another of the same shape can replace it.
+
+    The state dict holds `packed`, `format` and `bias`, and is the same on every device. A weight
+    that `packed` cannot hold, such as act-order GPTQ, is stored as itself under `weight`. A state
+    dict that does not fit is refused, and leaves the layer unchanged. Compact weights are never
+    rounded again: the layer takes their scheme, except that a plain int8 layer refuses fewer bits.
+    `torch.distributed.checkpoint.load` does the same, given the model's own state dict.
+
+    Args:
+        in_features: The width of the input.
+        out_features: The width of the output.
+        bias: Whether the layer has a bias.
+        bits: 8 or 4.
+        group_size: The number of columns that share a scale, as for `QuantizedWeight.from_float`.
+        device: Where the parameters are made.
+        dtype: The float dtype of the bias, and of the values that the weight stands for.
     """
 
     weight: QuantizedWeight
     bias: nn.Parameter | None  # type: ignore[assignment]
-    keeps_input_precision = False  # an output head does, whatever weight it is given
-    rounds_per_token = False  # an encoder's layer does on the CPU, likewise
+    keeps_input_precision = False  # True for an output head, whatever weight it is given
+    rounds_per_token = False  # True for an encoder's layer, likewise
 
     def __init__(
         self,
@@ -48,9 +65,10 @@ class QuantizedLinear(nn.Linear):
     def from_float(
         cls, linear: nn.Module, bits: int = 8, group_size: int | None = None
     ) -> "QuantizedLinear":
-        """Quantize an `nn.Linear` or a transformers `Conv1D`, which stays as it is.
+        """Return a quantized copy of an `nn.Linear` or a transformers `Conv1D`.
 
-        With no `group_size`, int8 has a scale for each row and int4 one for each 32 values.
+        `bits` and `group_size` are as for `QuantizedWeight.from_float`. The copy's bias is frozen
+        until you call `requires_grad_()`.
         """
         foreign = foreign_layer(linear)
         if not (isinstance(linear, nn.Linear) or (foreign and not foreign.is_experts)):
@@ -68,19 +86,21 @@ class QuantizedLinear(nn.Linear):
 
     @property
     def bits(self) -> int:
+        """The width of one code of the weight."""
         return self.weight.bits
 
     @property
     def group_size(self) -> int:
+        """The number of columns that share a scale."""
         return self.weight.group_size
 
     @property
     def packed(self) -> Tensor:
-        """As in the state dict."""
+        """The state dict's `packed` entry. A write to it reaches the weight, on every device."""
         return tiles_of(self.weight)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The float matrix that the weight stands for."""
+        """Return the weight's values as a plain tensor."""
         return self.weight.dequantize(dtype)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
@@ -100,7 +120,7 @@ class QuantizedLinear(nn.Linear):
             return multiply_precisely(input, self.weight, self.bias)
         if self.rounds_per_token:
             return multiply_per_token(input, self.weight, self.bias)
-        return multiply(input, self.weight, self.bias)  # as `F.linear` would, but sooner
+        return multiply(input, self.weight, self.bias)  # what `F.linear` does, with less dispatch
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, bits={self.bits}, group_size={self.group_size}"

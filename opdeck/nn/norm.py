@@ -1,4 +1,4 @@
-"""torch's norm modules on opdeck's kernels. Without those, they run torch's own."""
+"""torch's norm modules on opdeck's kernels. They fall back to torch's where a device has none."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from opdeck.ops.norm.functions import fastest_norm
 
 
 class LayerNorm(torch.nn.LayerNorm):
-    """`torch.nn.LayerNorm`, with the same constructor and state dict."""
+    """`torch.nn.LayerNorm` on opdeck's kernel, with the same constructor and state dict."""
 
     def forward(self, input: Tensor) -> Tensor:
         if input.is_nested:
@@ -20,7 +20,7 @@ class LayerNorm(torch.nn.LayerNorm):
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    """`torch.nn.RMSNorm`, with the same constructor and state dict."""
+    """`torch.nn.RMSNorm` on opdeck's kernel, with the same constructor and state dict."""
 
     def forward(self, x: Tensor) -> Tensor:
         if x.is_nested:

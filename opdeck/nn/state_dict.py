@@ -1,7 +1,8 @@
 """A quantized weight's entries in a state dict: plain tensors, the same on every device.
 
-`packed` has its tiles, and `format` the version and then the layout. Version 2 is for compact
-tiles, and goes on with their scheme. A weight that neither can hold is there as it is.
+`packed` holds the tiles, so that a file does not depend on the device that wrote it. `format` holds
+the version and then the layout. Version 2 is for compact tiles, and adds their scheme. A weight
+that neither version can hold is stored as itself.
 """
 
 import torch
@@ -20,7 +21,7 @@ Form = tuple[Layout, str | None]  # with the packing, if that is compact
 
 
 def state_keys(key: str) -> tuple[str, str]:
-    """The keys of `packed` and `format`, for that of a weight."""
+    """The keys of `packed` and `format` that replace a weight's key."""
     stem = key.removesuffix("weight") if key.rpartition(".")[2] == "weight" else f"{key}_"
     return f"{stem}packed", f"{stem}format"
 
@@ -40,10 +41,10 @@ def stored_entries(key: str, weight: QuantizedWeight) -> dict[str, Tensor]:
 
 
 def _padding(tiles: PackedMatrix) -> list[int]:
-    """It gives `format` another length for each scheme and width of codes.
+    """Zeros that give `format` a different length for each scheme and code width.
 
-    torch.distributed.checkpoint writes straight into `packed` once the shapes agree, and the tiles
-    of two schemes may have one shape.
+    torch.distributed.checkpoint writes straight into `packed` once all shapes agree, and the tiles
+    of two schemes may have the same shape.
     """
     levels, scales = SCHEMES[tiles.packing]
     return [0] * ((levels * len(Scales) + scales) * 5 + tiles.layout.bits - 4)
@@ -79,9 +80,10 @@ def form_of(weight: QuantizedWeight) -> Form:
 
 
 def may_become(own: Form, given: Form, *, takes_other_scheme: bool) -> bool:
-    """Whether a module takes that other form as it is, instead of refusing or rounding it.
+    """Whether a module with the form `own` switches to the form `given` when it loads it.
 
-    No constructor makes a compact weight, and earlier releases held such a weight in any other way.
+    No constructor makes a compact weight, so a new layer must accept one. A compact layer must
+    accept any form, since earlier releases stored the same layer in others.
     """
     (own_layout, own_packing), (layout, packing) = own, given
     if given == own or layout[:2] != own_layout[:2]:

@@ -1,4 +1,4 @@
-"""A plain tensor that a module makes from its codes, and hands out as if it were its own."""
+"""A temporary tensor, made from a module's codes, that forwards in-place writes to the module."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, SupportsIndex
@@ -15,10 +15,11 @@ from .writes import gives_views, refusal, written_by
 if TYPE_CHECKING:
     import numpy
 
-# These give new values, which may well be near the old. Any other write asks for a change.
+# These operators assign new values, which may be close to the old ones. Any other write is
+# arithmetic, whose effect must survive rounding.
 _COPIES = ("aten::copy_", "aten::index_put_", "aten::index_copy_", "c10d::broadcast_")
 
-# It takes all the values, and whether it must raise if rounding would lose the change.
+# Stores the whole tensor. If the flag is set, it raises when rounding would lose the change.
 Write = Callable[[Tensor, bool], object]
 
 
@@ -29,10 +30,10 @@ class _Link(NamedTuple):
 
 
 class LinkedCopy(Tensor):
-    """A write to it, or to a view of it, reaches the module or raises.
+    """A copy whose in-place writes, also through a view, either reach its module or raise.
 
-    It has memory of its own, so that whatever reads a tensor's bytes takes it. It is copied and
-    pickled as a plain tensor.
+    It owns real memory, so code that reads a tensor's bytes accepts it. It is copied and pickled as
+    a plain tensor.
     """
 
     _tensor: Tensor
@@ -40,7 +41,7 @@ class LinkedCopy(Tensor):
 
     @classmethod
     def of(cls, values: Tensor, read: Callable[[], Tensor], write: Write) -> Tensor:
-        """`read` makes `values` anew, which must be contiguous."""
+        """Wrap the contiguous `values`. `read` recomputes them, and `write` stores new ones."""
         return cls._around(values, _Link(values, read, write))
 
     @classmethod
@@ -50,7 +51,7 @@ class LinkedCopy(Tensor):
         return self
 
     def _set_data(self, values: Tensor) -> None:
-        """`nn.Module.to` also comes here, for a module that took this as its parameter."""
+        """The setter of `.data`. `nn.Module.to` calls it if a module holds this as a parameter."""
         if values is self:
             return
         if values.shape != self.shape:
@@ -100,7 +101,7 @@ class LinkedCopy(Tensor):
         cls, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
-        if is_composite(func):  # whole only in inference mode
+        if is_composite(func):  # these arrive undecomposed only in inference mode
             return func.decompose(*args, **kwargs)
         plain_args, plain_kwargs = tree_map_only(cls, unlinked, (args, kwargs))
         first = tensors_in(args[:1])
@@ -130,4 +131,5 @@ class LinkedCopy(Tensor):
 
 
 def unlinked(tensor: Tensor) -> Tensor:
+    """The plain tensor inside a `LinkedCopy`. Any other tensor is returned as it is."""
     return tensor._tensor if isinstance(tensor, LinkedCopy) else tensor

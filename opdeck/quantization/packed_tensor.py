@@ -1,4 +1,4 @@
-"""What a quantized weight holds: all that torch's operators on it need to know."""
+"""The fields of a quantized weight, apart from its class so that its operators can import them."""
 
 import enum
 from typing import TypeGuard
@@ -32,11 +32,11 @@ PART_NAMES |= {
 
 
 class Role(enum.Enum):
-    """What a write to a quantized tensor does."""
+    """Decides what an in-place write to a quantized tensor does."""
 
-    WEIGHT = "weight"  # it takes whole new values, and refuses any other write
-    VIEW = "view"  # it is a copy of some of a weight, so a write would be lost, and is refused
-    COPY = "copy"  # it belongs to nobody else, so a write turns it into plain floats
+    WEIGHT = "weight"  # accepts `copy_` of a whole tensor, and refuses other writes
+    VIEW = "view"  # a slice, which is really a copy, so it refuses all writes
+    COPY = "copy"  # a clone, which a write turns into plain floats
 
 
 class PackedTensor(Tensor):
@@ -59,15 +59,17 @@ class PackedTensor(Tensor):
         return PackedMatrix(parts, self.packing, self.code_layout)
 
     def derive(self, matrix: PackedMatrix, dtype: torch.dtype, role: Role) -> "PackedTensor":
-        """The tensor for an operator's result."""
+        """Wrap an operator's result in a tensor that rounds its inputs as this one does."""
         raise NotImplementedError
 
 
 def has_codes(tensor: Tensor) -> TypeGuard[PackedTensor]:
+    """Whether the tensor is quantized, and not a view or clone that holds float values."""
     return isinstance(tensor, PackedTensor) and tensor.packing != FLOAT
 
 
 def parts_of(weight: PackedTensor) -> tuple[Tensor, ...]:
+    """The tensors that store the weight. The common packings come first, for speed."""
     if weight.packing in ("tiles", FLOAT) or weight.packing in SCHEMES:
         return (weight.packed,)
     if weight.packing in ("planes", "rows"):

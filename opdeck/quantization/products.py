@@ -1,4 +1,4 @@
-"""The kernels' products on a quantized weight. Our layers call these directly."""
+"""Matrix products and embedding lookups on a quantized weight, which call the kernels directly."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,11 +23,12 @@ from .packings.fallbacks import FALLBACKS
 from .packings.matrix import FLOAT, PREPARED
 from .packings.registry import COMPACT, READERS
 
-# Many rows go in about so many pieces, or two products would triple the memory of the logits.
+# A large input is multiplied in about this many chunks, of at least this many rows. In one piece,
+# the two products would triple the memory of the logits.
 _PIECES, _LEAST_ROWS = 64, 24
-# A packed product takes one expert at a call. More than so many are unpacked together.
+# torch's packed matmul takes one expert per call. More experts than this are unpacked together.
 _MOST_PRODUCTS = 16
-# A narrower row has too few values to find its bulk among, and too many become outliers.
+# A narrower row has too few values to fit a scale to, and too many of them become outliers.
 _NARROWEST_PER_TOKEN = 256
 
 
@@ -38,29 +39,34 @@ def multiply(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
 
 
 def suits_per_token(layout: Layout) -> bool:
+    """Whether the per-token kernel supports this layout."""
     _, width, bits, group_size = layout
     return bits == 8 and width >= _NARROWEST_PER_TOKEN and takes(width, group_size)
 
 
 def multiply_per_token(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
-    """An encoder's product. The CPU rounds `x` with one step for each row, which is faster."""
+    """An encoder's product. On the CPU, `x` is rounded with one scale per token, which is faster.
+
+    The scale fits the bulk of a token's values. The few that then lie beyond int8 are multiplied
+    separately, so none is clipped, and no token depends on the rest of its batch.
+    """
     if weight.packing == "tiles" and x.is_cpu and suits_per_token(layout := weight.code_layout):
         return per_token_linear(x, weight.packed, bias, *layout[:2], layout.group_size)
     return multiply(x, weight, bias)
 
 
 def multiply_precisely(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
-    """An output head's product, which keeps its input's precision.
+    """An output head's product, which keeps the precision of its input.
 
-    A few of GPT-2's last hidden values are hundreds of times the others, which rounding a block to
-    int8 would erase. That alone moves its perplexity by up to 8%.
+    A few of GPT-2's last hidden values are hundreds of times the others, so rounding a block to
+    int8 would erase their neighbours. That alone moves its perplexity by up to 8%.
     """
     if is_any_autocast_enabled() or not (weight.packing == "tiles" or _rounds(x, weight)):
         return multiply(x, weight, bias)
     rows = x.shape[:-1].numel()
     if torch.compiler.is_compiling() or is_transformed() or rows <= _LEAST_ROWS:
         return _with_remainder(x, weight, bias)
-    if torch.is_grad_enabled():  # for its place in the autograd graph
+    if torch.is_grad_enabled():  # for the autograd graph; the values are overwritten below
         y = multiply(x, weight, bias)
     else:
         y = x.new_empty(*x.shape[:-1], weight.code_layout.out_features)
@@ -85,7 +91,7 @@ def _container_of(weight: PackedTensor) -> str:
 
 
 def _with_remainder(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
-    """Multiplies the input and what rounding takes from it, in one pass over the weight."""
+    """Multiply both the input and its rounding error, in one pass over the weight."""
     wide, layout = x.float(), weight.code_layout
     if weight.packing in COMPACT or planes.takes(layout):
         rounded = fake_quantize(wide, 8, BLOCK)
@@ -97,7 +103,10 @@ def _with_remainder(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Ten
 
 
 def multiply_by_experts(x: Tensor, stack: Tensor, choices: Tensor) -> Tensor:
-    """`[tokens, choices, out_features]`. The stack is in float while an adapter is added to it."""
+    """Multiply each token by its chosen experts, giving `[tokens, choices, out_features]`.
+
+    The stack is a float tensor while peft adds an adapter to it.
+    """
     if not has_codes(stack):
 
         def product(rows: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
@@ -118,7 +127,7 @@ def multiply_by_experts(x: Tensor, stack: Tensor, choices: Tensor) -> Tensor:
 
 
 def _multiply_on_device(x: Tensor, stack: PackedTensor, choices: Tensor) -> Tensor:
-    """In a number of calls that does not grow with the tokens."""
+    """The experts' product in a number of kernel launches that does not grow with the tokens."""
     experts, (height, width, *_) = len(stack.packed), stack.code_layout
     if choices.numel() > 2 * experts:  # sorting them then reads fewer matrices
         return in_batched_blocks(x, choices, experts, height, partial(_multiply_blocks, stack))
@@ -129,12 +138,13 @@ def _multiply_on_device(x: Tensor, stack: PackedTensor, choices: Tensor) -> Tens
 
 
 def _multiply_blocks(stack: PackedTensor, blocks: Tensor, experts: Tensor) -> Tensor:
-    """It gathers each block's matrix, since the host would have to wait to learn which that is."""
+    """Gather each block's matrix on the device, since reading its index would synchronize."""
     layout, linear = stack.code_layout, READERS[stack.packing].linear
     at_once = max(MOST_UNPACKED // (layout.out_features * layout.in_features), 1)
     has_columns = stack.packing in FALLBACKS and FALLBACKS[stack.packing].column_parts
     is_batched = at_once > 1 and _container_of(stack) in ("rows", "prepared") and not has_columns
-    if _container_of(stack) == "prepared" and stack.numbers.dim() < 4:  # for a packed product
+    # It is laid out for torch's packed matmul.
+    if _container_of(stack) == "prepared" and stack.numbers.dim() < 4:
         is_batched = is_batched and len(blocks) > _MOST_PRODUCTS
     results = []
     for first in range(0, len(blocks), at_once):  # a lazy device may abort on indices from `split`
@@ -160,5 +170,6 @@ def _unpacked(stack: PackedTensor, chosen: Tensor, dtype: torch.dtype) -> Tensor
 
 
 def look_up(weight: PackedTensor, indices: Tensor) -> Tensor:
+    """The float values of the given rows, as `F.embedding` returns them."""
     read = READERS[weight.packing].rows
     return read(*parts_of(weight), indices, weight.dtype, *weight.code_layout)

@@ -1,4 +1,8 @@
-"""A quantized weight, which is a tensor of the float values that its codes stand for."""
+"""`QuantizedWeight`, the functions that make one, and the torch functions that run on its codes.
+
+`F.linear`, `x @ w.T` and `F.embedding` are caught in `__torch_function__`, since autocast and
+autograd would decompose them before dispatch. `weight_ops` handles all other operators.
+"""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -44,7 +48,7 @@ _VERSION_UNLESS_COMPACT = 2  # which earlier releases open
 
 _INPUT_TYPES = (*FLOAT_TYPES, torch.float64)
 
-# A library that writes to views of loaded weights is told here that these are read-only.
+# Lets an integration mark each new view, if its library would write to views of loaded weights.
 _VIEW_OBSERVERS: ExtensionPoint[Callable[[Tensor], None]] = ExtensionPoint("weight_views")
 
 
@@ -64,37 +68,76 @@ class _Pickled(TypedDict):
 
 
 class QuantizedWeight(PackedTensor):
-    """A frozen `[out_features, in_features]` matrix, or a stack of them, in its device's packing.
+    """A frozen quantized matrix, or a stack of matrices, that behaves as a float tensor.
 
-    `F.linear(x, w)`, `x @ w.T` and `F.embedding(ids, w)` run on the codes, and `.to()`, `clone`,
-    `cat` and slices keep them. torch's other functions see its float values.
+    Make one with `from_float` or `from_quantized`. It has the shape and dtype of the float values
+    that its codes stand for, and any module can hold it as `nn.Parameter(weight)`.
 
-    Make one with `from_float` or `from_quantized`. In a stack, each tensor below has one more
-    leading dimension.
+    These functions run on the codes, with gradients for the input, and under autocast, `vmap`,
+    `torch.compile` and `torch.export`. Any other function dequantizes the whole weight on each
+    call.
+
+    - `F.linear(x, weight, bias)` and `x @ weight.T`, unless `x` is nested or sparse.
+    - `weight @ x`, if `x` has three or more dimensions. This keeps the precision of `x`.
+    - `F.embedding(ids, weight)`. `max_norm` would write to the weight, and raises.
+
+    These operations return a weight that is still quantized. A slice of rows or columns is a copy,
+    and does not see later writes. Other slices and views hold float values.
+
+    - `to` another device or float dtype, `clone`, `detach`, `copy.deepcopy` and pickling. Import
+      `opdeck.nn` before `torch.load(..., weights_only=True)`.
+    - Indexing a stack, slicing rows, and `torch.cat` or `torch.stack` of weights in one scheme.
+    - Slicing columns from the start of a group, or from a multiple of 32 if `group_size` is one
+      too.
+
+    A write either takes effect or raises `RuntimeError` and changes nothing.
+
+    - `weight.copy_(values)` and `weight.data = values` quantize floats in the weight's scheme, for
+      every module that shares it. `stack[i].copy_(values)` changes one matrix. A NaN or an infinity
+      raises `ValueError`, and a scheme with `order` or `divisor` takes no floats. Given a weight of
+      another scheme, `copy_` requantizes its values, and `.data =` takes over its scheme.
+    - `torch.distributed.broadcast` sends the codes, so `DistributedDataParallel` works. A rank
+      whose weight has another compact scheme raises.
+    - `add_`, `weight[0] = 0`, `out=`, `nn.init` and writes through other views raise. On a
+      `clone()` they work, and the clone holds plain floats from then on.
+
+    A *compact* weight has codes of 4, 5, 6 or 8 bits. GGUF files, other projects' checkpoints and a
+    transformers model's `quantize="int4"` give these. Its `packing` has two or three parts, as in
+    `"offsets, multiples"`:
+
+    - The codes are `signed`, unsigned with `offsets` or `zero points`, or entries of the table
+      `iq4` or `fp4`.
+    - The scales are `float32`, `float16`, `powers` of two, or `multiples`: each is an int8 times an
+      fp16 unit that 256 columns share.
+    - `reordered` marks GPTQ's act-order groups, and `divided` marks AWQ's `act.scales`.
+
+    Compact weights can also be sliced from any column that is a multiple of 16, and joined across
+    schemes. The result has the smallest scheme that holds it exactly, or floats if none does.
+
+    The attributes below have one more leading dimension in a stack. The modules of
+    `opdeck.ops.linear.packings` describe each layout.
 
     Attributes:
-        packing: "tiles", "planes", "rows", "prepared", "reordered" or "prepared, reordered";
-            a compact scheme's name, which may go on with ", reordered" or ", divided", and ends in
-            " as tiles", " as planes" or " as prepared" on a device with no kernel for it; "float"
-            where codes could not be kept. `ops/linear/packings/` describes them.
+        packing: How the codes lie in memory: `"tiles"`, `"planes"`, `"rows"`, `"prepared"`,
+            `"reordered"`, `"prepared, reordered"` or a compact scheme's name. On a device with no
+            kernel for that scheme, the name ends in `as tiles`, `as planes` or `as prepared`. It is
+            `"float"` for a view or clone that could not keep the codes.
         code_layout: `(out_features, in_features, bits, group_size)`.
-        packed: The codes.
-            tiles, reordered: uint8 `[ceil(out / 16), groups, bytes]`, with the scales inside
-                (`ops/linear/packings/layout.py`).
-            compact: uint8 `[ceil(out / 16), bytes]`, likewise (`ops/linear/packings/compact.py`).
-            planes: int16 `[ceil(out / 16), runs, 512]` (`ops/linear/packings/planes.py`).
-            rows: uint8 `[out, ceil(in * bits / 8)]`.
-            prepared: as the device's product takes them (`ops/linear/rows.py`).
-            float: the values, in the tensor's own shape.
+        packed: The codes. Tiles are uint8 `[ceil(out / 16), groups, bytes]` and compact schemes
+            uint8 `[ceil(out / 16), bytes]`, both with the scales inside. Planes are int16
+            `[ceil(out / 16), runs, 512]`, and rows uint8 `[out, ceil(in * bits / 8)]`. Prepared
+            codes are in the order that the device's packed matmul takes.
         grid: For rows and prepared, `[out, groups, 1 or 2]`: each group's scale, then any offset.
             For planes, the same values as `[ceil(out / 16), groups, 16, 1 or 2]`.
-        numbers: For prepared, the grid as the device's product takes it, in this tensor's dtype.
+        numbers: For prepared, the grid as the packed matmul takes it, in this tensor's dtype.
         order: For reordered, `[in]`: the matrix's column for each column of the codes.
         divisor: For divided, fp32 `[in]`: what each column's values are divided by.
-        scales, units: For a compact scheme in another packing (`ops/linear/widened.py`).
-        role: What a write does.
-        keeps_input_precision: Whether `F.linear` and `x @ w.T` compute as an output head does.
-        rounds_per_token: Whether they, and `linear`, compute as an encoder's layer does.
+        scales: With `units`, the exact scales of a compact scheme that is held in another packing.
+        role: Whether it is a weight, a slice or a clone, which decides what a write does.
+        keeps_input_precision: Whether `F.linear` and `x @ weight.T` also multiply the rounding
+            error of their input, as an output head does.
+        rounds_per_token: Whether products round their input with one scale per token, as an
+            encoder's layers do.
     """
 
     __module__ = "opdeck.nn"  # its name in pickles
@@ -106,7 +149,7 @@ class QuantizedWeight(PackedTensor):
 
     @staticmethod
     def __new__(cls, state: _Pickled) -> Tensor:  # type: ignore[misc]
-        """Opens a pickle."""
+        """Rebuild a pickled weight. Use `from_float` or `from_quantized` to make a new one."""
         if (version := state["version"]) not in (_VERSION_UNLESS_COMPACT, PICKLE_VERSION):
             raise ValueError(
                 f"a QuantizedWeight has version {version}, "
@@ -138,12 +181,24 @@ class QuantizedWeight(PackedTensor):
     def from_float(
         cls, values: Tensor, bits: int = 8, group_size: int | None = None
     ) -> "QuantizedWeight":
-        """With no `group_size`, int8 has a scale for each row and int4 one for each 32 values."""
+        """Quantize a float matrix, or a stack of them such as a layer's experts.
+
+        Args:
+            values: `[out_features, in_features]`, or `[count, out_features, in_features]`.
+            bits: 8 gives each group an fp32 scale, from its largest magnitude. 4 gives it a bf16
+                scale and offset, which are searched for the least weighted squared error.
+            group_size: The number of columns that share a scale. The default is the whole row for 8
+                bits, and 32 for 4 bits. Groups are stored in blocks of 32, so other multiples waste
+                space.
+
+        Raises:
+            ValueError: If `values` is empty, or holds a NaN or an infinity.
+        """
         return fit(values, bits, group_size)
 
     @classmethod
     def from_quantized(cls, q: QuantizedTensor) -> "QuantizedWeight":
-        """A matrix from `opdeck.ops.quantize`, with its codes unchanged."""
+        """Wrap a matrix from `opdeck.ops.quantize`, in any of its schemes, with the same codes."""
         _check_shape(q.shape, q.dtype, ranks=(2,))
         rows, width = q.shape
         layout = Layout(rows, width, q.bits, min(q.group_size or width, width))
@@ -154,32 +209,40 @@ class QuantizedWeight(PackedTensor):
 
     @property
     def bits(self) -> int:
+        """The width of one code."""
         return self.code_layout.bits
 
     @property
     def group_size(self) -> int:
+        """The number of columns that share a scale."""
         return self.code_layout.group_size
 
     @property
     def symmetric(self) -> bool:
+        """Whether a group has only a scale, and no offset or zero point."""
         if scheme := scheme_of(self.packing):
             return not scheme.has_offset
         return self.grid.shape[-1] == 1 if self.packing == "rows" else self.bits == 8
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """Its values as a plain tensor."""
+        """Return the values as a plain tensor, in `dtype` or else the weight's own."""
         return self.matrix.dequantize(dtype or self.dtype)
 
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        """`x @ self.T + bias` on the codes. The CPU rounds `x` to int8."""
+        """Compute `x @ self.T + bias` on the codes.
+
+        The CPU rounds `x` to int8, with a scale for each 32 values, so that the product is one of
+        integers. That adds about as much error as int8 weights do. The GPU kernels round only fp32
+        inputs, and other devices round none.
+        """
         return (multiply_per_token if self.rounds_per_token else multiply)(x, self, bias)
 
     def to_local(self) -> "QuantizedWeight":
-        """The weight that holds the codes: this one, unless it stands for a sharded one."""
+        """Return this rank's shard of a tensor-parallel weight. Any other weight returns itself."""
         return self
 
     def with_local(self, local: "QuantizedWeight") -> "QuantizedWeight":
-        """A weight like this one, whose `to_local()` has those codes."""
+        """Return a weight that is sharded like this one, with `local` as this rank's shard."""
         return local
 
     def derive(self, matrix: PackedMatrix, dtype: torch.dtype, role: Role) -> "QuantizedWeight":
@@ -188,32 +251,38 @@ class QuantizedWeight(PackedTensor):
         return derived
 
     def round_like(self, other: "QuantizedWeight") -> None:
-        """Has its products round their input as those of `other` do."""
+        """Make this weight's products round their input as those of `other` do."""
         self.keeps_input_precision = other.keeps_input_precision
         self.rounds_per_token = other.rounds_per_token
 
     # Models read these at every call, and torch's own would go through `__torch_function__`.
 
-    shape = property(lambda self: self._shape)
-    dtype = property(lambda self: self._dtype)
-    device = property(lambda self: self._device)
+    shape = property(lambda self: self._shape, doc="The shape of the float values.")
+    dtype = property(lambda self: self._dtype, doc="The dtype of the float values.")
+    device = property(lambda self: self._device, doc="The device that holds the codes.")
 
     # The rest of a tensor's interface. torch's own would use memory that this one does not have.
 
-    nbytes = property(lambda self: sum(part.nbytes for part in parts_of(self)))
-    requires_grad = property(lambda self: False, lambda self, wanted: None)
+    nbytes = property(
+        lambda self: sum(part.nbytes for part in parts_of(self)),
+        doc="The true size of the codes and scales.",
+    )
+    requires_grad = property(lambda self: False, lambda self, wanted: None, doc="Always False.")
 
     def requires_grad_(self, mode: bool = True) -> "QuantizedWeight":
+        """Do nothing, since a quantized weight is always frozen."""
         return self
 
     def element_size(self) -> float:  # type: ignore[override]
-        """A fraction, so that `numel() * element_size()` still counts a model's bytes."""
+        """The average bytes per value, so that `numel() * element_size()` is the true size."""
         return self.nbytes / max(self.numel(), 1)
 
     def tolist(self) -> list:
+        """Return the dequantized values as nested lists."""
         return self.dequantize().tolist()
 
     def numpy(self, *, force: bool = False) -> "numpy.ndarray":
+        """Return the dequantized values as a read-only array."""
         values = self.dequantize().numpy(force=force)
         values.flags.writeable = False
         return values
@@ -252,7 +321,7 @@ class QuantizedWeight(PackedTensor):
                 matrix = moved.copy_(values.detach()).matrix  # type: ignore[attr-defined]
         become(self, self.derive(matrix, values.dtype, self.role))
 
-    data = property(Tensor.detach, _set_data)
+    data = property(Tensor.detach, _set_data, doc="Assigning to it replaces the whole weight.")
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[object, ...] | None]:
         about = (self.packing, tuple(self.code_layout), self.dtype, self.role.value)
@@ -279,7 +348,7 @@ class QuantizedWeight(PackedTensor):
         args: Args = (),
         kwargs: Kwargs | None = None,
     ) -> object:
-        """Takes the products, which autocast and autograd would take apart before dispatch."""
+        """Catch the products, which autocast and autograd would decompose before dispatch."""
         kwargs = kwargs or {}
         # If `F.embedding` is wrapped, torch names the wrapper, which must not run twice.
         handler = _embedding if func is F.embedding else _FUNCTIONS.get(func)
@@ -290,9 +359,8 @@ class QuantizedWeight(PackedTensor):
                 t for t in types if t is not Tensor and not issubclass(t, QuantizedWeight)
             )
             for other in others:
-                if (
-                    result := other.__torch_function__(func, others, args, kwargs)
-                ) is not NotImplemented:
+                result = other.__torch_function__(func, others, args, kwargs)
+                if result is not NotImplemented:
                     return result
         with without_subclass_functions():
             return func(*args, **kwargs)
@@ -305,7 +373,7 @@ class QuantizedWeight(PackedTensor):
 
 
 class WrappedWeight(QuantizedWeight):
-    """The base of a subclass that stands for more than the codes it holds, as a shard does."""
+    """The base of a weight that wraps another, as a tensor-parallel one wraps its shard."""
 
     local: QuantizedWeight
 
@@ -332,7 +400,7 @@ class WrappedWeight(QuantizedWeight):
 
 
 class _Transposed(QuantizedWeight):
-    """A float view that is computed only if something other than `x @ view` reads it."""
+    """`weight.T`. It is dequantized only if something other than `x @ weight.T` reads it."""
 
     source: QuantizedWeight
     packing, role = FLOAT, Role.VIEW
@@ -374,7 +442,7 @@ def _blank(
     dtype: torch.dtype,
     device: torch.device,
 ) -> _Weight:
-    """It has no parts yet."""
+    """A wrapper tensor whose parts the caller must still set."""
     weight = make_wrapper(kind, shape, strides, dtype=dtype, device=device)
     weight._shape, weight._dtype, weight._device = torch.Size(shape), dtype, device
     return weight
@@ -383,7 +451,7 @@ def _blank(
 def from_matrix(
     matrix: PackedMatrix, dtype: torch.dtype, role: Role = Role.WEIGHT
 ) -> QuantizedWeight:
-    """It shares the matrix's parts, unless they have yet to be prepared for their device."""
+    """Wrap a packed matrix. Its memory is shared, unless its device needs another packing."""
     install_patches(Need.QUANTIZED_WEIGHT)
     matrix = matrix.prepared_for(dtype)
     strides = matrix.parts[0].stride() if matrix.packing == FLOAT else None
@@ -404,7 +472,7 @@ def fit(
     scheme: Scheme | None = None,
     multiples: range = INT8_MULTIPLES,
 ) -> QuantizedWeight:
-    """`from_float`, with the options of `quantize_matrices`.
+    """`from_float`, with the further options of `quantize_matrices`.
 
     A compact `scheme` gets fp32 scales if the values are beyond the range of its own.
     """
@@ -423,7 +491,7 @@ def fit(
 def from_codes(
     codes: Codes, layout: Layout, dtype: torch.dtype, order: Tensor | None = None
 ) -> QuantizedWeight:
-    """`order` gives the matrix's column for each column of the codes."""
+    """Pack codes for their device. `order` is the matrix's column for each column of the codes."""
     if layout.bits == 8 and codes.offset is not None:  # which tiles do not hold
         scheme = Scheme(Levels.OFFSETS, Scales.FLOAT32)
         if not compact.obstacle(layout, scheme):
@@ -438,13 +506,13 @@ def from_codes(
 def in_scheme(
     codes: Codes, layout: Layout, scheme: Scheme, dtype: torch.dtype, order: Tensor | None = None
 ) -> QuantizedWeight:
-    """The codes must be exact in that scheme. `order` is as for `from_codes`."""
+    """Pack codes in a compact scheme that holds them exactly. `order` is as for `from_codes`."""
     matrix = PackedMatrix.in_scheme(codes, layout, scheme)
     return from_matrix(matrix if order is None else matrix.with_columns("order", order), dtype)
 
 
 def from_tiles(packed: Tensor, layout: Layout, dtype: torch.dtype) -> QuantizedWeight:
-    """In the packing of the tiles' device."""
+    """Wrap a state dict's tiles, repacked for the device that they are on."""
     return from_matrix(PackedMatrix([unlinked(packed)], "tiles", layout).to(packed.device), dtype)
 
 
@@ -455,12 +523,12 @@ def zeros(
 
 
 def repacked(weight: QuantizedWeight, device: torch.device, packing: str = "") -> QuantizedWeight:
-    """On `device`, in that packing or the device's own. It shares the parts that need no change."""
+    """The weight on `device`, in `packing` or else the device's own. Unchanged parts are shared."""
     return from_matrix(weight.matrix.to(device, packing), weight.dtype, weight.role)
 
 
 def as_weight(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-    """A result of torch's operators, fit to be a parameter. It shares the codes."""
+    """Turn a slice or a concatenation into a weight that can be a parameter, sharing its codes."""
     if weight.packing == FLOAT:
         return weight.dequantize(dtype)
     return from_matrix(weight.matrix, dtype)
@@ -472,24 +540,24 @@ def codes_of(weight: QuantizedWeight) -> tuple[Codes, Tensor | None]:
 
 
 def type_name(weight: QuantizedWeight) -> str:
-    """For people, such as "int4". Codes that stand for a table's entries have that one's name."""
+    """The name to show for its codes, such as "int4", or a lookup table's such as "fp4"."""
     scheme = scheme_of(weight.packing)
     return scheme.levels.name.lower() if scheme and scheme.levels in TABLES else f"int{weight.bits}"
 
 
 def become(weight: QuantizedWeight, other: QuantizedWeight) -> None:
-    """Keeps the identity of `weight`, and so every tie. `other` is unusable afterwards."""
+    """Give `weight` the contents of `other`, keeping its ties. `other` is unusable afterwards."""
     swap_implementations(weight, other)
-    attributes = vars(weight)  # other libraries' stay
+    attributes = vars(weight)  # those that other libraries have set are kept
     for name in ("grid", "numbers", "order", "divisor", "scales", "units"):
         attributes.pop(name, None)
     attributes.update(vars(other))
 
 
 def swap_weights(stock: Callable[[Tensor, Tensor], None], t1: Tensor, t2: Tensor) -> None:
-    """`torch.utils.swap_tensors`, by which `nn.Module.to` moves a tensor subclass.
+    """Replaces `torch.utils.swap_tensors`, by which `nn.Module.to` moves a tensor subclass.
 
-    torch's own refuses one that anything else refers to, as a compiled model does.
+    torch's own refuses a tensor that anything else refers to, as a compiled model does.
     """
     if (
         not (has_codes(t1) and has_codes(t2))
@@ -501,7 +569,7 @@ def swap_weights(stock: Callable[[Tensor, Tensor], None], t1: Tensor, t2: Tensor
         t1.data, t2.data = t2.data, t1.data
 
 
-# torch's functions that reach the kernels. One that gives None leaves the call to torch.
+# Handlers for torch's functions. One that returns None leaves the call to torch.
 
 
 def _linear(
@@ -521,7 +589,8 @@ def _linear(
 def _matmul(input: Tensor, other: Tensor, **out: Tensor) -> Tensor | None:
     if type(other) is _Transposed:
         return _linear(input, other.source, **out)
-    # A batch has a token in each column, as in Mamba. One matrix may be a weight: it stays exact.
+    # Mamba multiplies a weight by a batch with a token in each column. A two-dimensional `other`
+    # may be a weight itself, so it is left to torch, which does not round it.
     if not out and _is_plain_matrix(input) and other.dim() > 2 and _is_plain_input(other):
         return multiply_precisely(other.mT, input, None).mT.contiguous()
     return None
@@ -540,7 +609,7 @@ def _embedding(
     *_: object,
     **__: object,
 ) -> Tensor | None:
-    """`max_norm` writes to the weight, which refuses. The other options only shape its gradient."""
+    """`max_norm` is left to torch, whose write then raises. Other options affect only gradients."""
     if max_norm is not None or not _is_plain_matrix(weight) or input.is_nested:
         return None
     rows = weight.code_layout.out_features
@@ -548,7 +617,7 @@ def _embedding(
 
 
 def _empty_like(input: Tensor, **options: Any) -> Tensor | None:
-    """This is how `nn.Module.to_empty` calls it, and a quantized parameter must stay one."""
+    """Keep a parameter quantized through `nn.Module.to_empty`, which passes only `device`."""
     is_moved = options.keys() == {"device"} and isinstance(input, nn.Parameter)
     if not (is_moved and isinstance(input, QuantizedWeight) and input.packing != FLOAT):
         return None
@@ -583,7 +652,7 @@ def _notify_view_observers(view: QuantizedWeight) -> None:
 
 
 def _is_plain_matrix(tensor: Tensor) -> TypeGuard[QuantizedWeight]:
-    """Whether it is one matrix of codes, and no wrapper."""
+    """Whether it is a single quantized matrix: not a stack, a wrapper or a float view."""
     return type(tensor) is QuantizedWeight and tensor.packing != FLOAT and len(tensor._shape) == 2
 
 

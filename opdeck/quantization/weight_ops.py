@@ -1,6 +1,7 @@
-"""torch's operators on a quantized weight.
+"""The ATen operators on a quantized weight, as `__torch_dispatch__` receives them.
 
-Those in `_OPERATORS` keep the codes. The others, and one that gives None, see the float values.
+Those in `_OPERATORS` keep the codes. Any other operator, and any handler that returns None, falls
+back to the dequantized values.
 """
 
 import contextlib
@@ -37,14 +38,15 @@ _UNCHANGED = contextlib.nullcontext()
 
 
 def run_operator(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
-    if is_composite(func):  # these come this far only in inference mode
+    if is_composite(func):  # these arrive undecomposed only in inference mode
         return func.decompose(*args, **kwargs)
     tensors = tensors_in(args)
-    first, aliasing = next(iter(tensors), None), _aliasing_for(tensors, kwargs.get("device"))
+    first = tensors[0] if tensors else None
+    aliasing = _aliasing_for(tensors, kwargs.get("device"))
     if not isinstance(first, PackedTensor):
         with aliasing:
             return _on_floats(func, args, kwargs, first)
-    # A view must be as much an inference tensor as its base.
+    # A view must be an inference tensor exactly if its base is one.
     is_view = gives_views(func)
     mode = torch.inference_mode(first.is_inference()) if is_view else _UNCHANGED
     with mode, aliasing:
@@ -60,6 +62,7 @@ def run_operator(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
 def _aliasing_for(
     tensors: list[Tensor], destination: torch.device | None
 ) -> contextlib.AbstractContextManager[object]:
+    """The context that lets views alias their base on a functionalized (lazy) device."""
     devices = {*map(attrgetter("device"), tensors), destination} - {None, torch.device("cpu")}
     # A fake tensor's device need not exist.
     if devices and not any(map(is_fake, tensors)) and any(map(is_functionalized, devices)):
@@ -91,6 +94,7 @@ def _copy(
 def _copy_into(
     func: OpOverload, weight: PackedTensor, values: Tensor, non_blocking: bool = False
 ) -> Tensor | None:
+    """`copy_`: take the codes of a weight in the same scheme, or else quantize the values."""
     if weight.role is Role.VIEW or weight.packing == FLOAT:
         return None
     own = weight.matrix
@@ -127,7 +131,7 @@ def _broadcast(func: OpOverload, weights: list[PackedTensor], *rest: object) -> 
         raise refusal()
     matrix = weights[0].matrix
     other = _buffer_for_other_scheme(matrix, weights[0].dtype, lambda t: func([t], *rest)[1].wait())
-    for part in (other or matrix).parts:  # the other ranks go on, whatever this one makes of it
+    for part in (other or matrix).parts:  # receive everything first, or the sender would hang
         (work := func([part], *rest)[1]).wait()
     if other is not None:
         raise refusal(f"sent codes of another scheme ({other.packing}; {other.layout})")
@@ -137,7 +141,10 @@ def _broadcast(func: OpOverload, weights: list[PackedTensor], *rest: object) -> 
 def _buffer_for_other_scheme(
     matrix: PackedMatrix, dtype: torch.dtype, broadcast: Callable[[Tensor], object]
 ) -> PackedMatrix | None:
-    """Room for the sender's compact matrix, unless that is like this. Shapes alone do not tell."""
+    """Broadcast the sender's compact scheme. If it differs, return a buffer for its codes.
+
+    Shapes alone cannot tell, since the tiles of two schemes may have the same shape.
+    """
     if (own := matrix.unprepared()).packing not in SCHEMES:
         return None
     broadcast(numbers := torch.tensor(numbers_of(own), device=own.device))
@@ -235,7 +242,7 @@ def _on_floats(func: OpOverload, args: Args, kwargs: Kwargs, first: Tensor | Non
 
 
 def writable(tensor: Tensor) -> Tensor:
-    """The plain tensor that a write goes to."""
+    """The plain tensor that a write goes to. A clone becomes float, and any other weight raises."""
     if not isinstance(tensor, PackedTensor):
         return tensor
     if tensor.role is not Role.COPY:
@@ -245,7 +252,7 @@ def writable(tensor: Tensor) -> Tensor:
 
 
 def _sharing(matrix: PackedMatrix, base: PackedTensor) -> PackedTensor:
-    """A view with the very memory of `base`, which so cannot turn into floats alone."""
+    """A view that shares the codes of `base`, so a write must not turn it alone into floats."""
     return base.derive(matrix, base.dtype, Role.VIEW if base.role is Role.VIEW else Role.WEIGHT)
 
 

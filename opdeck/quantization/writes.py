@@ -1,4 +1,4 @@
-"""What the tensors that stand for quantized values share: finding writes, and refusing them."""
+"""Finds the tensors that an operator writes to, and words the error for a write that is refused."""
 
 from torch import Tensor
 
@@ -18,7 +18,8 @@ def written_by(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
 
 
 def refusal(how: str = "changed in place") -> RuntimeError:
+    """The error for a write that a quantized weight cannot take."""
     return RuntimeError(
-        f"a quantized weight cannot be {how}: change its dequantize() or a clone(), and copy_ the "
-        "whole of that into it"
+        f"a quantized weight cannot be {how}: edit a copy from dequantize(), and then write the "
+        "whole of it back with weight.copy_()"
     )

@@ -2,7 +2,7 @@
 
 from opdeck._utils.pickles import State
 from opdeck.integrations.transformers.config import QuantizationConfig
-from opdeck.integrations.transformers.loading.quantizer import OpdeckQuantizer
+from opdeck.integrations.transformers.quantizer import OpdeckQuantizer
 
 
 class OldQuantizationConfig(QuantizationConfig):

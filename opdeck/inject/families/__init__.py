@@ -1,1 +1,4 @@
-"""What cannot be found by checking a model. Each `Family` in a file of this folder counts."""
+"""The facts about model families that cannot be found by checking a model.
+
+Every `Family` in a module of this package is discovered, so a new family is one short file.
+"""

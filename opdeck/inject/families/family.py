@@ -1,4 +1,4 @@
-"""The record of one family of transformers' models. Whatever it leaves out, the family lacks."""
+"""What opdeck knows of one family of transformers' models. Only the names are required."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,25 +11,26 @@ from opdeck.quantization.formats.gguf.architecture import Architecture
 
 @dataclass(frozen=True, kw_only=True)
 class FeedForward:
-    """The children of a feed-forward block. A block of any model with such children counts."""
+    """The names of a feed-forward block's layers. They match in models of any family."""
 
     up: tuple[str, ...]
     down: str
-    norm: str | None = None  # its sibling whose weight scales its input, in this family only
+    norm: str | None = None  # the norm before the block, in this family only
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
     package: str  # its folder in `transformers.models`
-    prefix: str  # of its classes' names
+    prefix: str  # what its classes' names start with
 
-    wraps_generate: bool = False  # its own `generate` hands unknown arguments on to transformers'
-    is_encoder: bool = False  # with this, a pass can skip its padding or become one graph
+    wraps_generate: bool = False  # its own `generate` passes unknown arguments on
+    is_encoder: bool = False  # a forward pass may skip its padding or run as one graph
 
     feed_forward: FeedForward | None = None
-    sensitive_layers: tuple[str, ...] = ()  # int4 has int8's bytes for these, in any model
+    sensitive_layers: tuple[str, ...] = ()  # int4 budgets 8 bits for layers of these names
 
-    # For classes that bring no plan of their own or an ambiguous one, by the rest of their names.
+    # Tensor-parallel policies for classes whose own plan is missing or ambiguous, keyed by the
+    # class's name without `prefix`.
     policies: Mapping[str, Policy | Callable[[nn.Module], Policy]] = field(default_factory=dict)
 
     gguf: Architecture | None = None

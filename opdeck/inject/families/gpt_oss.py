@@ -12,11 +12,11 @@ from .family import Family
 
 
 def _tensors(config: Config) -> dict[str, Stored]:
-    in_turns = transposed_order(1, 2, config.intermediate_size)  # a gate's row, then a value's
+    interleaved = transposed_order(1, 2, config.intermediate_size)  # a gate's row, then a value's
     return {
         "self_attn.sinks": named("attn_sinks.weight"),
-        "*.gate_up_proj": Stored(("ffn_gate_exps.weight", "ffn_up_exps.weight"), rows=in_turns),
-        "*.gate_up_proj_bias": Stored(("ffn_gate_exps.bias", "ffn_up_exps.bias"), rows=in_turns),
+        "*.gate_up_proj": Stored(("ffn_gate_exps.weight", "ffn_up_exps.weight"), rows=interleaved),
+        "*.gate_up_proj_bias": Stored(("ffn_gate_exps.bias", "ffn_up_exps.bias"), rows=interleaved),
         "*.down_proj_bias": named("ffn_down_exps.bias"),
     }
 

@@ -19,10 +19,10 @@ _HYBRID = (EPSILON, Heads(), NoWindow(), Rope(is_partial=True), Sections(), Delt
 
 
 def _hybrid_tensors(config: Config) -> dict[str, Stored]:
-    """The value heads that share a key head are neighbours here, and take turns in llama.cpp."""
+    """Value heads that share a key head are adjacent in transformers, and interleaved in GGUF."""
     keys, size = config.linear_num_key_heads, config.linear_value_head_dim
-    turns = config.linear_num_value_heads // keys
-    heads, values = transposed_order(1, turns, keys), transposed_order(1, turns, keys, size)
+    per_key = config.linear_num_value_heads // keys
+    heads, values = transposed_order(1, per_key, keys), transposed_order(1, per_key, keys, size)
     before = 2 * keys * config.linear_key_head_dim
     channels = torch.cat([torch.arange(before, device="cpu"), before + values])
     return {
@@ -32,7 +32,7 @@ def _hybrid_tensors(config: Config) -> dict[str, Stored]:
         "linear_attn.conv1d.weight": Stored(rows=channels, shape=(len(channels), -1)),
         "linear_attn.A_log": Stored(rows=heads, values=DECAY),
         "linear_attn.dt_bias": Stored(("ssm_dt.bias",), rows=heads),
-        "linear_attn.out_proj.weight": Stored(columns=values if turns > 1 else None),
+        "linear_attn.out_proj.weight": Stored(columns=values if per_key > 1 else None),
         "linear_attn.norm.weight": Stored(),
         "*norm.weight": Stored(values=ONE_ADDED),
     }

@@ -27,7 +27,7 @@ def _discover() -> dict[str, Family]:
 FAMILIES = _discover()  # by package
 
 _FEED_FORWARDS = [family.feed_forward for family in FAMILIES.values() if family.feed_forward]
-# These names count in any model, of a known family or not.
+# These names match in any model, whether its family is known or not.
 UP_PROJECTIONS = tuple(sorted({name for block in _FEED_FORWARDS for name in block.up}))
 DOWN_PROJECTIONS = tuple(sorted({block.down for block in _FEED_FORWARDS}))
 SENSITIVE_LAYERS = frozenset(n for family in FAMILIES.values() for n in family.sensitive_layers)
@@ -41,7 +41,7 @@ def is_model_class(kind: type) -> bool:
 
 
 def family_of(kind: type) -> Family | None:
-    """A subclass has none, since it may compute something else."""
+    """The family of one of transformers' classes. A subclass has none, as its code may differ."""
     if not is_model_class(kind):
         return None
     return FAMILIES.get(kind.__module__.removeprefix(_MODELS).rpartition(".")[0])

@@ -1,17 +1,21 @@
-"""Turns a model's `nn.EmbeddingBag`s into quantized tables."""
+"""Turns a model's `nn.EmbeddingBag`s into quantized tables, and back."""
 
 from torch import nn
 
 from opdeck._utils.methods import has_own_forward
 from opdeck._utils.tensors import FLOAT_TYPES, has_values
 from opdeck.embeddings.serving.bag import QuantizedEmbeddingBag
+from opdeck.nn.libraries import set_class
 
 from .planning import MODES
 from .structure import holders_of_weights, saves_itself
 
 
 def quantize_bags(model: nn.Module, quantize: str, excluded: set[nn.Module]) -> int:
-    """Counts them. A model that saves itself keeps its own: its files have no place for one."""
+    """Quantize the plain bags, and return their number.
+
+    A model with `save_pretrained` keeps them in float, since its files cannot hold a quantized one.
+    """
     if saves_itself(model):
         return 0
     untied = {tied[0] for tied in holders_of_weights(model).values() if len(tied) == 1} - excluded
@@ -26,6 +30,14 @@ def quantize_bags(model: nn.Module, quantize: str, excluded: set[nn.Module]) -> 
         except ValueError as error:
             raise ValueError(f"cannot quantize {name or 'the bag'}: {error}") from None
     return len(bags)
+
+
+def dequantize_bag(bag: QuantizedEmbeddingBag, *, trainable: bool) -> None:
+    """Make it an `nn.EmbeddingBag` again, in place."""
+    values = bag.table.dequantize(0).to(bag.table.output_dtype).contiguous()
+    del bag.table
+    set_class(bag, nn.EmbeddingBag)
+    bag.weight = nn.Parameter(values, trainable)
 
 
 def _is_plain(bag: nn.EmbeddingBag) -> bool:

@@ -1,4 +1,4 @@
-"""Measures linear layers' inputs on samples, for error-compensated rounding."""
+"""Measures the inputs of linear layers on sample data, for GPTQ rounding."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,17 +15,17 @@ from .planning import Plan
 from .probing import Prober, Use
 from .structure import output_head
 
-# The measurements of one pass may hold so many bytes, or a quarter of the layers' if that is more.
+# One pass may hold this many bytes of `x.T @ x`, or a quarter of the weights' bytes if that is
+# more.
 _LEAST_BUDGET = 256 << 20
 
 
 def check_samples(calibration: Sample | Iterable[Sample], quantize: str | None) -> list[Sample]:
     if quantize is None:
         raise ValueError("calibration needs quantize='int8' or 'int4'")
-    is_one = isinstance(calibration, (Tensor, Mapping, str)) or not isinstance(
-        calibration, Iterable
-    )
-    samples: list[Sample] = [calibration] if is_one else list(calibration)  # type: ignore[list-item, arg-type]
+    if isinstance(calibration, (Tensor, Mapping, str)) or not isinstance(calibration, Iterable):
+        calibration = [calibration]  # type: ignore[assignment]
+    samples: list[Sample] = list(calibration)  # type: ignore[arg-type]
     if not samples:
         raise ValueError("calibration holds no sample")
     for sample in samples:
@@ -38,14 +38,15 @@ def check_samples(calibration: Sample | Iterable[Sample], quantize: str | None) 
 
 
 def in_passes(model: nn.Module, plan: Plan) -> list[list[str]]:
-    """The names of the layers under 8 bits, or of all in int8, in runs that one pass measures.
+    """Group the layers to calibrate by forward pass, within a memory budget.
 
-    Ranks must agree on them, so this sees the model before it is sharded.
+    Those are the layers under 8 bits, or all of them in an int8 model. Ranks must agree on the
+    groups, so this runs before the model is sharded.
     """
     head = output_head(model)
-    coarse = [name for name, precisions in plan.items() if precisions[0].bits < 8]
+    narrow = [name for name, precisions in plan.items() if precisions[0].bits < 8]
     prober, weights = Prober(), {}
-    for name in coarse or plan:
+    for name in narrow or plan:
         layer = model.get_submodule(name)
         if prober.use_of(layer) is Use.LINEAR:
             weights[name] = matrices(layer)["weight"]
@@ -53,7 +54,7 @@ def in_passes(model: nn.Module, plan: Plan) -> list[list[str]]:
     passes: list[list[str]] = [[]]
     held = 0
     for name, weight in weights.items():
-        if model.get_submodule(name) is not head:  # it may be a table of embeddings too
+        if model.get_submodule(name) is not head:  # the head may be tied to the embeddings
             size = 4 * weight.shape[1] ** 2
             if held and held + size > budget:
                 passes.append([])
@@ -66,9 +67,10 @@ def in_passes(model: nn.Module, plan: Plan) -> list[list[str]]:
 def measure(
     model: nn.Module, passes: list[list[str]], samples: list[Sample]
 ) -> Iterator[tuple[str, Tensor | None]]:
-    """Each layer's `x.T @ x`, or None if no sample reaches it.
+    """Yield each layer's name and `x.T @ x`, which is None if no sample reaches the layer.
 
-    A pass runs only when its first layer is asked for, and so sees the errors of those before.
+    A pass runs only when its first layer is asked for, so it sees the errors of the layers that the
+    caller has quantized by then.
     """
     for names in passes:
         moments: dict[str, Tensor] = {}

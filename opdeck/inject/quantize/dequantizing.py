@@ -8,17 +8,25 @@ from torch import nn
 from opdeck.inject.fast_paths import drop_quantized_paths
 from opdeck.inject.libraries import LIBRARIES
 from opdeck.inject.rollback import all_or_nothing
-from opdeck.nn import QuantizedWeight
+from opdeck.nn import QuantizedEmbeddingBag, QuantizedWeight
 from opdeck.nn.layer_state import FloatWeights, dequantize_module
 from opdeck.parallel.runtime.placement import as_local_shards
+
+from .bags import dequantize_bag
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def dequantize_model(model: Model) -> Model:
-    """Give each quantized weight its float values and each module its class, in place.
+    """Turn a quantized model back into a float one, in place, and return it.
 
-    The weights are trainable, unless some float parameter of the model is frozen.
+    Each quantized module gets its original class, and the values that its codes stood for. Ties are
+    kept. The weights are trainable, unless some float parameter of the model is frozen. opdeck's
+    norms, attention and `generate` stay.
+
+    Raises:
+        ValueError: If a layer would become a `Conv1D` under an adapter that cannot take one, such
+            as LoKr. Merge and unload the adapter first. The model is left as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"dequantize_model takes a torch.nn.Module, not {type(model).__name__}")
@@ -36,7 +44,10 @@ def dequantize_model(model: Model) -> Model:
 
 
 def dequantize_modules(modules: Iterable[nn.Module], trainable: bool) -> None:
-    """Their own weights. Ties among them are kept."""
+    """Dequantize these modules, but not their children. Ties among them are kept."""
     floats: FloatWeights = {}
-    for module in modules:
-        dequantize_module(module, floats, trainable=trainable)
+    for module in list(modules):  # a bag loses its child
+        if type(module) is QuantizedEmbeddingBag:
+            dequantize_bag(module, trainable=trainable)
+        else:
+            dequantize_module(module, floats, trainable=trainable)

@@ -1,7 +1,7 @@
 """Estimates, from weights alone, how large each input of a feed-forward layer gets.
 
-A few of a block's hidden units are thousands of times the others, and multiply any error in their
-columns as much. They show in the rows that feed them.
+A few of a block's hidden units are thousands of times the others, and magnify any error in their
+columns of the down projection. They can be recognized by the rows that produce them.
 """
 
 import math
@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from opdeck.inject.families.registry import DOWN_PROJECTIONS, UP_PROJECTIONS, feed_forward_norm
 from opdeck.nn.layers import base_layer, matrices
 
-_ROWS = 256  # at a time, so that no weight is there twice
+_ROWS = 256  # squared at a time, to avoid a float copy of the whole weight
 
 
 class FeedForward(NamedTuple):
     up_layers: list[nn.Module]
     down_layer: nn.Module
-    norm: nn.Module | None  # the one that makes its input, where that is known
+    norm: nn.Module | None  # the norm before the block, if it is known
 
 
 def feed_forward_blocks(model: nn.Module) -> list[FeedForward]:
@@ -37,7 +37,7 @@ def feed_forward_blocks(model: nn.Module) -> list[FeedForward]:
 
 
 class Importance:
-    """Is shown each layer in the model's order, while its weight is still float."""
+    """Makes the estimates. It must see a block's up projections, in float, before its down one."""
 
     def __init__(self, model: nn.Module) -> None:
         blocks = feed_forward_blocks(model)
@@ -48,7 +48,7 @@ class Importance:
         self._seen: set[nn.Module] = set()
 
     def can_estimate(self, layer: nn.Module, planned: set[nn.Module]) -> bool:
-        """While a model loads, what a layer's estimate needs may come after the layer."""
+        """Whether all that the estimate needs is there, which may not be so while a model loads."""
         if (block := self._blocks.get(layer)) is None:
             return True
         if layer is block.down_layer:
@@ -80,5 +80,5 @@ class Importance:
 
 
 def _normalized(energies: Tensor) -> Tensor:
-    """Keeps their products in range. A power of two rounds nothing, whichever rows a shard has."""
+    """Scale to about 1, so products stay in range. A power of two is exact on any shard."""
     return energies / 2.0 ** math.frexp(float(energies.mean()))[1]

@@ -1,4 +1,8 @@
-"""The output head, which keeps its input's precision."""
+"""Chooses the layers that round their input differently: the output head, and an encoder's layers.
+
+The choice is made when a model is quantized or opened from another project's checkpoint. Copies,
+pickles and saved folders keep it, and a state dict does not.
+"""
 
 from torch import nn
 
@@ -11,6 +15,7 @@ from .structure import output_head, token_embeddings
 
 
 def refine_head(model: nn.Module) -> None:
+    """Make the output head keep the precision of its input."""
     head = output_head(model)
     if head is not None and is_bare_product(head):
         head.keeps_input_precision = True  # type: ignore[assignment]
@@ -21,13 +26,13 @@ def refine_head(model: nn.Module) -> None:
 
 
 def has_precise_head(model: nn.Module) -> bool:
-    """False only if its head is a quantized layer that `refine_head` has not seen."""
+    """False only if the head is a `QuantizedLinear` that `refine_head` has not marked."""
     head = output_head(model)
     return head is None or not is_bare_product(head)
 
 
 def round_per_token(model: nn.Module) -> None:
-    """It follows `refine_head`, since a head keeps its input's precision."""
+    """Make encoders' int8 layers use one input scale per token. Call it after `refine_head`."""
     for library in LIBRARIES:
         for encoder in library.encoders(model):
             for layer in encoder.modules():
@@ -38,5 +43,5 @@ def round_per_token(model: nn.Module) -> None:
 
 
 def rounds_per_token(model: nn.Module) -> bool:
-    """Whether any of its layers does."""
+    """Whether any layer of the model rounds its input per token."""
     return any(vars(module).get("rounds_per_token") for module in model.modules())

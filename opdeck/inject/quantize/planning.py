@@ -1,4 +1,13 @@
-"""Chooses which of a model's modules are quantized, and how."""
+"""Chooses which of a model's modules are quantized, and with how many bits.
+
+int8 is uniform, in groups of 64. So is int4 outside transformers, in groups of 32, with int8 for
+the embeddings, the head, routers and the query, key and value projections.
+
+In a transformers model, int4 is a mix of 4, 5, 6 and 8 bits that takes no more bytes than that
+uniform plan. For a decoder whose head follows an RMS norm it also takes no more than llama.cpp's
+Q4_K_M, and the head has 6 or 8 bits. Other models keep 8 bits for their head and embeddings, and
+routers always do.
+"""
 
 import math
 import warnings
@@ -33,7 +42,7 @@ from .structure import (
 
 MODES = {"int8": 8, "int4": 4}
 _GROUP_SIZES = {8: 64, 4: 32}
-# A head's sensitivity differs a hundredfold among models, and its shape does not tell.
+# A head's sensitivity differs a hundredfold among models, and its shape does not predict it.
 _LEAST_HEAD_BITS = 6
 
 Plan = Mapping[str, tuple[Precision, ...]]  # by module name, for each of its matrices
@@ -45,7 +54,7 @@ def check_mode(quantize: object) -> None:
 
 
 def left_out(model: nn.Module, exclude: str | Iterable[str]) -> set[nn.Module]:
-    """The modules that stay in float by choice: those that are named, and adapters."""
+    """The modules that stay in float on purpose: those that `exclude` matches, and adapters."""
     chosen = _matching(model, [exclude] if isinstance(exclude, str) else list(exclude))
     for library in LIBRARIES:
         chosen.update(library.trained_modules(model))
@@ -55,11 +64,13 @@ def left_out(model: nn.Module, exclude: str | Iterable[str]) -> set[nn.Module]:
 def plan_quantization(
     model: nn.Module, quantize: str, excluded: set[nn.Module], *, for_gguf: bool = False
 ) -> Plan:
-    """Names one module for each weight that can be quantized.
+    """Choose the precisions. The plan names one module for each weight, also for a tied one.
 
-    A plan `for_gguf` has only that format's block types, and leaves out the widths that none takes.
+    A plan `for_gguf` uses only that format's block types, and skips matrices whose width none
+    takes.
     """
-    head, tokens, prober = output_head(model), token_embeddings(model), Prober()
+    head, tokens = output_head(model), token_embeddings(model)
+    prober = Prober()
     names = {module: name for name, module in model.named_modules()}
     sensitive = {
         base_layer(module)
@@ -70,15 +81,16 @@ def plan_quantization(
     tables = tokens | extra_token_embeddings(model)
     unwanted = excluded | float_routers(model) | custom_adapters(model)
     uniform: dict[nn.Module, Precision] = {}
-    outer_roles: dict[nn.Module, roles.Role] = {}
+    outer_roles: dict[nn.Module, roles.Role] = {}  # of the head and the embeddings
     for holders in tied_modules(model):
-        # A tied weight is quantized for all who hold it, or for none.
+        # A tied weight is quantized in all modules that hold it, or in none.
         if unwanted.intersection(holders):
             continue
         uses = {module: prober.use_of(module) for module in holders}
         if None in uses.values() or len(set(map(is_transposed, holders))) > 1:
             continue
-        first, bits = min(holders, key=lambda m: uses[m] is Use.EMBEDDING), MODES[quantize]
+        first = min(holders, key=lambda m: uses[m] is Use.EMBEDDING)  # a tied head comes first
+        bits = MODES[quantize]
         if for_gguf and any(matrix.shape[-1] % BLOCK for matrix in matrices(first).values()):
             continue
         if uses[first] is Use.EXPERTS:
@@ -94,7 +106,8 @@ def plan_quantization(
                 Precision(8, _dividing_group(first, 8)),
                 roles.EMBEDDINGS,
             )
-    # Other models keep free offsets, which no folder of theirs has to hold.
+    # Other models keep int4 with float offsets, since they are never saved in a format that lacks
+    # them.
     if quantize == "int4" and (for_gguf or saves_itself(model)):
         return _mixed_plan(model, uniform, outer_roles, routers, for_gguf)
     return {
@@ -110,10 +123,10 @@ def _mixed_plan(
     routers: set[nn.Module],
     for_gguf: bool,
 ) -> Plan:
-    """In no more bytes than `uniform` takes, and for a decoder in no more than Q4_K_M does."""
+    """Mix precisions within the bytes of `uniform`, and for a decoder within those of Q4_K_M."""
     names = {module: name for name, module in model.named_modules()}
     is_decoder = is_rms_decoder(model)
-    # An adapter's layer stands for the one inside it.
+    # A layer inside an adapter goes by the adapter's name, so that adapters do not change the plan.
     known_as = {base_layer(module): name for module, name in reversed(names.items())}
     shapes = {m: _whole_shapes(m, known_as.get(m, names[m])) for m in uniform}
     inner = {
@@ -139,7 +152,7 @@ def _mixed_plan(
 
 
 def _whole_shapes(module: nn.Module, module_name: str) -> dict[str, list[int]]:
-    """With a row for each output, and as before any sharding, so that ranks agree on a plan."""
+    """The unsharded `[out, in]` shapes of a module's matrices, on which all ranks agree."""
     shapes, specs = {}, shard_specs_of(module)
     for name in matrix_names(module):
         shape = list(getattr(module, name).shape)
@@ -154,19 +167,19 @@ def _whole_shapes(module: nn.Module, module_name: str) -> dict[str, list[int]]:
 def _uniform_bytes(shape: Sequence[int], precision: Precision, is_decoder: bool) -> int:
     *stack, rows, width = shape
     size = precision.bytes_of(rows, width)
-    if is_decoder and precision.bits == 8:  # which would do with one scale a row
+    if is_decoder and precision.bits == 8:  # count only one scale per row
         size = min(size, Precision(8, width).bytes_of(rows, width))
     return math.prod(stack) * size
 
 
 def _dividing_group(module: nn.Module, bits: int) -> int:
-    """A last group that is partly empty takes the bytes of a full one."""
+    """A group size that divides the widths, since a partial group takes a full one's bytes."""
     widths, usual = [matrix.shape[-1] for matrix in matrices(module).values()], _GROUP_SIZES[bits]
     return BLOCK if math.gcd(usual, *widths) == BLOCK else usual
 
 
 def _matching(model: nn.Module, patterns: list[str]) -> set[nn.Module]:
-    """A pattern matches any run of whole parts of a dotted name, and may hold wildcards."""
+    """The modules that match. A pattern matches any run of whole parts of a dotted name."""
     found = set()
     for pattern in patterns:
         matches = {
@@ -181,7 +194,7 @@ def _matching(model: nn.Module, patterns: list[str]) -> set[nn.Module]:
 
 
 def warn_of_floats(model: nn.Module, excluded: set[nn.Module]) -> None:
-    """If over a tenth of the weights stayed in float, and not by choice."""
+    """Warn if over a tenth of the weights stayed in float without being excluded."""
     chosen = {id(parameter) for module in excluded for parameter in module.parameters(False)}
     left: Counter[str] = Counter()
     for name, parameter in model.named_parameters():

@@ -30,7 +30,7 @@ class Precision(NamedTuple):
 
 class Choice(NamedTuple):
     precision: Precision
-    noise: float  # the error's variance over the weights', as measured on bell-shaped ones
+    noise: float  # error variance over weight variance, for normal weights
     bytes: int  # of one matrix
 
 
@@ -53,10 +53,10 @@ _FOR_OTHER_WIDTHS = (
 
 
 def own_choices(rows: int, width: int, *, keeps_whole_rows: bool) -> list[Choice]:
-    """Signed levels, since other loaders read no table or free offset from a saved folder.
+    """The choices for opdeck's own folders. All are signed, which other loaders can read.
 
-    Scales share a unit only where tensor parallelism `keeps_whole_rows`. A shard that ended inside
-    a unit's columns would be rounded differently.
+    Scales share a unit only if tensor parallelism `keeps_whole_rows`. A shard that ended inside a
+    unit's columns would be rounded differently from the whole matrix.
     """
     scheme = SCHEMES["signed, multiples" if keeps_whole_rows else "signed, float16"]
     precisions = (Precision(bits, BLOCK, scheme) for bits in _SIGNED_NOISE)

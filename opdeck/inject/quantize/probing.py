@@ -1,7 +1,7 @@
 """Finds out whether a module would run on quantized weights without ever dequantizing them.
 
-A copy of it runs on fake tensors, which have no values, with quantized weights in place of its
-matrices. So the check costs no memory, changes nothing, and also serves a model that is not loaded.
+A copy of it, the probe, runs on fake tensors with quantized weights in place of its matrices. So
+the check costs no memory, changes nothing, and also works on a model that is not loaded yet.
 """
 
 import contextlib
@@ -50,13 +50,13 @@ class Use(enum.Enum):
 
 
 class Prober:
-    """Modules that differ only in their values share one experiment."""
+    """Probes modules, once for all that differ only in their values."""
 
     def __init__(self) -> None:
         self._found: dict[Hashable, Use | None] = {}
 
     def use_of(self, module: nn.Module) -> Use | None:
-        """None if it must stay in float."""
+        """How the module uses its matrices, or None if it must stay in float."""
         weights = [module._parameters.get(name) for name in matrix_names(module)]
         if not weights or any(type(weight) is not nn.Parameter for weight in weights):
             return None
@@ -71,7 +71,7 @@ class Prober:
         if type(module) is NonDynamicallyQuantizableLinear:  # its attention never calls it
             return None
         stored = {key for name in matrix_names(module) for key in state_keys(name)}
-        if stored & {*module._parameters, *module._buffers}:  # its state dict has no room for codes
+        if stored & {*module._parameters, *module._buffers}:  # the codes' state-dict keys are taken
             return None
         key = tuple(map(structure_key, module.modules())), *(p.dtype for p in module.parameters())
         if key not in self._found:
@@ -96,7 +96,10 @@ def _probe(module: nn.Module) -> Use | None:
 
 @contextlib.contextmanager
 def _experimenting(device: torch.device) -> Iterator[_Fake]:
-    """A tensor that the module makes from nothing is real, since it may go into a global cache."""
+    """Isolate a probe from the RNG states and warnings, and yield a maker of fake tensors.
+
+    A tensor that the module itself creates is real, since it may go into a global cache.
+    """
     with (
         contextlib.ExitStack() as stack,
         warnings.catch_warnings(),
@@ -145,7 +148,7 @@ def _use_on(module: nn.Module, x: Tensor, is_training: bool, fake: _Fake) -> Use
 
 
 def _fake_copy(module: nn.Module, fake: _Fake) -> nn.Module:
-    """It shares no state that a call could change, such as a cache in an attribute."""
+    """A deep copy with fake tensors, so that a call cannot change a cache in an attribute."""
     probe = shallow_copy(module)
     copies: dict[int, object] = {
         id(module.get_submodule(name)): part for name, part in probe.named_modules()
@@ -161,7 +164,7 @@ def _fake_copy(module: nn.Module, fake: _Fake) -> nn.Module:
 
 
 class _FakeCopies(TorchFunctionMode):
-    """Makes `copy.deepcopy` give fake tensors. It clones a parameter."""
+    """Makes `copy.deepcopy` return fake tensors. It copies a parameter through `clone`."""
 
     def __init__(self, fake: _Fake) -> None:
         self._fake = fake
@@ -193,7 +196,8 @@ class _Watcher(TorchDispatchMode):
     ) -> None:
         super().__init__()
         self._codes = {name: weight.packed for name, weight in weights.items()}  # type: ignore[attr-defined]
-        # Another attribute may still refer to one. They are kept, or a new tensor could get an id.
+        # Another attribute may still refer to a float weight. They are kept alive, so that no new
+        # tensor reuses an id.
         self._replaced = {id(weight): weight for weight in replaced}
         self._x = x
         self._uses: dict[str, set[Use]] = {name: set() for name in weights}

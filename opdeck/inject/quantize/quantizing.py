@@ -1,4 +1,4 @@
-"""Carries a plan out, one module at a time."""
+"""Quantizes a model according to a plan, one module at a time."""
 
 from torch import Tensor, nn
 
@@ -18,7 +18,7 @@ from .structure import holders_of_weights, matrix_ids
 
 
 class Quantizer:
-    """The weights need their values only when their turn comes."""
+    """Quantizes modules one by one, so that each can be quantized as soon as it is loaded."""
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         self._model = model
@@ -30,7 +30,7 @@ class Quantizer:
         self.replan(plan)
 
     def replan(self, plan: Plan) -> None:
-        """Also looks at the ties anew."""
+        """Switch to another plan, and find the tied weights again."""
         self._plan, self._planned = plan, set(map(self._model.get_submodule, plan))
         holders = holders_of_weights(self._model)
         self._holders = {m: holders.get(matrix_ids(m)[0], [m]) for m in self._planned}
@@ -41,7 +41,7 @@ class Quantizer:
         return [name for module in tied for name in self._names[module]]
 
     def is_ready(self, name: str) -> bool:
-        """Whether what it is rounded by has values, and is quantized if it must come first."""
+        """Whether the module is loaded, with all that its importance is estimated from."""
         layer = self._model.get_submodule(name)
         has_values = not any(matrix.is_meta for matrix in matrices(layer).values())
         return has_values and (
@@ -49,7 +49,7 @@ class Quantizer:
         )
 
     def quantize(self, name: str, moments: Tensor | None = None) -> None:
-        """`moments` is the layer's `x.T @ x`. Without it, the inputs are estimated."""
+        """Quantize one module. `moments` is its `x.T @ x`; without it, the inputs are estimated."""
         layer, precisions = self._model.get_submodule(name), self._plan[name]
         estimated = None if self._importance is None else self._importance.estimate(layer)
         moments = estimated if moments is None else moments
@@ -74,7 +74,7 @@ class Quantizer:
 
 
 def _was_always_quantized(holders: list[nn.Module]) -> bool:
-    """If not, a state dict of an earlier release has these modules in float."""
+    """Whether every release quantized these modules, so that no state dict has them in float."""
     others = [m for m in holders if type(m) is not nn.Linear and not is_transposed_linear(m)]
     return len(others) < len(holders) and all(type(module) is nn.Embedding for module in others)
 

@@ -1,7 +1,7 @@
-"""What a matrix's name and shape say about its part in a model. They are known before its values.
+"""How sensitive a matrix is to quantization, judged by its name and shape alone.
 
-Rounding adds the same relative noise to any matrix's output, whatever its size. So by default each
-does as much sensitivity as any other, and a small one is the cheaper to protect.
+Rounding adds the same relative noise to any matrix's output, whatever its size. So by default all
+matrices are equally sensitive, and a small one is the cheapest to protect.
 """
 
 import re
@@ -18,11 +18,11 @@ _FUSED_GATE_UP = {"gate_up_proj", "input_linear"}
 _DOWN = {*DOWN_PROJECTIONS, "output_linear", "w2"}
 _COLUMN_PARALLEL = {*_VALUES, *_QUERIES_AND_KEYS, *_FUSED_QKV, *_FUSED_GATE_UP, *UP_PROJECTIONS}
 _SENSITIVITY = {
-    **dict.fromkeys(_FUSED_GATE_UP, 2.0),  # as its parts together
+    **dict.fromkeys(_FUSED_GATE_UP, 2.0),  # the sum of its parts
     **dict.fromkeys(_FUSED_QKV, 3.5),
     **dict.fromkeys(_VALUES, 1.5),  # no softmax damps their errors
     **dict.fromkeys(("down_proj", "output_linear", "w2"), 2.0),  # gates make a few inputs huge
-    "o_proj": 0.5,  # it adds only an average
+    "o_proj": 0.5,  # its input is an average of values
 }
 # No later block dilutes the errors of the last ones, and all later ones build on the first's.
 _FIRST_BLOCK, _LAST_BLOCKS = 2.0, (16.0, 2.0)
@@ -30,9 +30,9 @@ _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 class Role(NamedTuple):
-    sensitivity: float  # of its noise, against that of a usual matrix
-    keeps_whole_rows: bool  # tensor parallelism divides its outputs, if anything
-    is_favoured: bool  # by Q4_K_M
+    sensitivity: float  # to noise, relative to a typical matrix
+    keeps_whole_rows: bool  # tensor parallelism shards only its outputs
+    is_favoured: bool  # llama.cpp's Q4_K_M gives it more bits
 
 
 HEAD = Role(64.0, keeps_whole_rows=True, is_favoured=True)
@@ -46,7 +46,7 @@ class _Place(NamedTuple):
 
 
 def roles_of(shapes: Mapping[str, Sequence[int]], *, feeds_a_head: bool) -> dict[str, Role]:
-    """By the dotted names of matrices, without any `.weight`."""
+    """The role of each matrix. The keys are dotted names, without `.weight`."""
     places = {name: _place_of(name) for name in shapes}
     experts = Counter(places.values())  # which share one layer's work
     blocks: dict[tuple[str, str], list[int]] = {}
@@ -61,11 +61,14 @@ def roles_of(shapes: Mapping[str, Sequence[int]], *, feeds_a_head: bool) -> dict
         depth, alike = depths[place.stack], blocks[place.stack, place.within]
         is_attention = "attn" in place.within or "attention" in place.within.lower()
         by_depth = _by_depth(place.block, depth, is_output_mlp=feeds_a_head and not is_attention)
+        if kind in _VALUES:
+            is_favoured = _is_favoured(alike.index(place.block), len(alike))
+        else:
+            is_favoured = kind in _DOWN and not is_attention and _is_favoured(place.block, depth)
         roles[name] = Role(
             _SENSITIVITY.get(kind, 1.0) * by_depth / experts[place],
             keeps_whole_rows=kind in _COLUMN_PARALLEL or (kind not in _DOWN and rows >= 2 * width),
-            is_favoured=(kind in _VALUES and _is_favoured(alike.index(place.block), len(alike)))
-            or (kind in _DOWN and not is_attention and _is_favoured(place.block, depth)),
+            is_favoured=is_favoured,
         )
     return roles
 

@@ -17,6 +17,7 @@ from opdeck.nn.libraries import foreign_layer
 
 
 def output_head(model: nn.Module) -> nn.Module | None:
+    """The layer that computes the logits, without any adapter around it."""
     if (head := getattr(model, "get_output_embeddings", lambda: None)()) is None:
         return None
     head = base_layer(head)
@@ -27,6 +28,7 @@ def output_head(model: nn.Module) -> nn.Module | None:
 
 
 def token_embeddings(model: nn.Module) -> set[nn.Module]:
+    """The input embeddings of the model and its submodels, with the modules inside them."""
     found: set[nn.Module] = set()
     for module in model.modules():
         if getter := getattr(module, "get_input_embeddings", None):
@@ -36,6 +38,7 @@ def token_embeddings(model: nn.Module) -> set[nn.Module]:
 
 
 def extra_token_embeddings(model: nn.Module) -> set[nn.Module]:
+    """Other embeddings that are indexed by token, such as Gemma's per-layer ones."""
     found: set[nn.Module] = set()
     for library in libraries.LIBRARIES:
         for module in model.modules():
@@ -50,7 +53,7 @@ def saves_itself(model: nn.Module) -> bool:
 
 
 def is_rms_decoder(model: nn.Module) -> bool:
-    """Whether it is a language model of today's kind, whose head follows a norm with no bias.
+    """Whether it is a decoder like Llama, whose head follows a norm without a bias.
 
     After a layer norm, as in GPT-2 and BERT, a few of the head's inputs are always huge.
     """
@@ -102,12 +105,12 @@ def _beside_experts(model: nn.Module) -> Iterator[tuple[nn.Module, int]]:
 
 
 def float_routers(model: nn.Module) -> set[nn.Module]:
-    """Beside experts, whatever is not a plain linear layer."""
+    """The siblings of experts that are not plain linear layers. They stay in float."""
     return {module for module, _ in _beside_experts(model) if type(module) is not nn.Linear}
 
 
 def linear_routers(model: nn.Module) -> set[nn.Module]:
-    """The linear layers that score experts, whose picks int4's errors would change."""
+    """The linear layers that score experts. int4's error would change which experts they pick."""
     routers: set[nn.Module] = set()
     for module, count in _beside_experts(model):
         linears = [part for part in module.modules() if isinstance(part, nn.Linear)]
@@ -118,7 +121,7 @@ def linear_routers(model: nn.Module) -> set[nn.Module]:
 
 
 def custom_adapters(model: nn.Module) -> set[nn.Module]:
-    """If a linear layer is frozen, the modules with trainable bare matrices: a home-made LoRA's."""
+    """Hand-written adapters: modules with trainable matrices, in a model with a frozen layer."""
     layers = {m for m in model.modules() if isinstance(m, nn.Linear) or is_transposed_linear(m)}
     if all(p.requires_grad for m in layers for p in m.parameters(recurse=False)):
         return set()

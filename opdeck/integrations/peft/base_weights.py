@@ -1,6 +1,7 @@
-"""What a tuner writes to a quantized base weight, in a merge or as it is initialized, is kept.
+"""Preserves what a peft tuner writes to a quantized base weight, in a merge or an initialization.
 
-Rounding to the nearest code would mostly give the old one back.
+The tuner works on float values, which are then stored with stochastic rounding. Rounding to the
+nearest code would mostly give the old code back.
 """
 
 from collections.abc import Callable
@@ -26,9 +27,9 @@ if TYPE_CHECKING:
 
 
 class _Unmerged(TypedDict):
-    """A weight's codes before its first merge. The layers that are tied to it share this.
+    """A weight's codes from before its first merge, shared by all layers that are tied to it.
 
-    It is plain data, since the pickle of a merged layer has it.
+    It is plain data, since it is pickled with a merged layer.
     """
 
     codes: Tensor
@@ -38,20 +39,19 @@ class _Unmerged(TypedDict):
 
 _WRITING_INITIALIZATIONS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _UNMERGED: Slot[_Unmerged] = Slot("_opdeck_before_merging")  # on a merged tuner
-_by_weight = WeakIdKeyDictionary()  # the same, for a tied layer's first merge
+_by_weight = WeakIdKeyDictionary()  # the same by weight, for a tied layer's first merge
 
 
 def initializes_from_weight(config: object) -> bool:
-    """Whether it is LoRA's configuration, and moves a part of the base weight into the adapter."""
-    return (
-        str(getattr(config, "init_lora_weights", "")).lower().startswith(_WRITING_INITIALIZATIONS)
-    )
+    """Whether it is a LoRA configuration that moves part of the base weight into the adapter."""
+    initialization = str(getattr(config, "init_lora_weights", ""))
+    return initialization.lower().startswith(_WRITING_INITIALIZATIONS)
 
 
 def initialize(
     stock: Callable[..., object], tuner: "BaseTunerLayer", *args: Any, **kwargs: Any
 ) -> object:
-    """The tuner sees a draft of the weight, which costs nothing unless it is written to."""
+    """Wraps `update_layer`. The tuner sees a copy-on-write weight, which is stored if changed."""
     if (place := _quantized_place(tuner)) is None:
         result = stock(tuner, *args, **kwargs)
         if has_invariant_forward(tuner.get_base_layer()):  # a float layer of a quantized model
@@ -62,7 +62,8 @@ def initialize(
     if type(weight) is not QuantizedWeight or weight.role is Role.COPY or weight.is_meta:
         return stock(tuner, *args, **kwargs)
     if any(map(initializes_from_weight, (*args, *kwargs.values()))):
-        # OLoRA writes through `.data`, a view by which a draft cannot turn into floats.
+        # OLoRA writes through `.data`, which copy-on-write cannot follow, so it gets floats at
+        # once.
         parameters[name] = nn.Parameter(weight.dequantize(), requires_grad=False)
     else:
         parameters[name] = draft = nn.Parameter(from_matrix(weight.matrix, weight.dtype))
@@ -84,7 +85,7 @@ def initialize(
 def merge(
     stock: Callable[..., object], tuner: "BaseTunerLayer", *args: Any, **kwargs: Any
 ) -> object:
-    """Merges or unmerges, or raises and changes nothing."""
+    """Wraps `merge` and `unmerge`. If either raises, the weight and the bias are unchanged."""
     if (place := _quantized_place(tuner)) is None:
         return stock(tuner, *args, **kwargs)
     from opdeck.parallel.shards.quantized import showing_shards
@@ -124,8 +125,11 @@ def _quantized_place(tuner: "BaseTunerLayer") -> tuple[nn.Module, str] | None:
 def _store(
     tuner: "BaseTunerLayer", weight: QuantizedWeight, values: Tensor, merged_before: int
 ) -> None:
-    """Once no adapter is left in the weight, it gets its old codes back, unless something else has
-    written to it since."""
+    """Store the float `values` that a merge or an unmerge has left.
+
+    Once no adapter is merged any more, the weight gets its original codes back, unless something
+    else has written to it in between.
+    """
     before = weight.dequantize(torch.float32)
     unmerged = _unmerged(tuner, weight, checksum(before), merged_before)
     added = len(tuner.merged_adapters) - merged_before
@@ -151,7 +155,7 @@ def _write(weight: QuantizedWeight, values: Tensor) -> None:
 def _unmerged(
     tuner: "BaseTunerLayer", weight: QuantizedWeight, found: int, merged_before: int
 ) -> _Unmerged | None:
-    """None if the codes from before the first merge no longer apply. `found` is the checksum."""
+    """The saved codes, or None if they no longer apply. `found` is the weight's checksum now."""
     if (codes := pop_unmerged_codes(tuner)) is not None:
         return _Unmerged(codes=codes, checksum=found, adapters=merged_before)
     known = _UNMERGED.get(tuner) if merged_before else _by_weight.get(weight)

@@ -1,4 +1,4 @@
-"""A layer whose weight contains an adapter must know it, or it adds the adapter again."""
+"""Tells checkpoints which adapters are merged, so that a loaded layer does not add them twice."""
 
 from collections.abc import Sequence
 

@@ -1,7 +1,7 @@
-"""LoRA's two factors beside a quantized layer, on opdeck's kernel.
+"""Runs LoRA's two matrices on opdeck's kernel, where their base layer is quantized.
 
-A graph must give the bits of the model's own step, so both run the same products. peft's own code
-still chooses the adapters and scales them.
+Eager calls and graphs then share one kernel, so a graph pass can merge the adapters of one input
+and still give the same bits. peft's own code still chooses the adapters and scales them.
 """
 
 from torch import Tensor, nn
@@ -13,13 +13,17 @@ from opdeck.nn.libraries import set_class
 from opdeck.op_builder.selection.dispatch import has_kernel
 from opdeck.ops.low_rank.operators import LowRankBuilder, thin_linear
 
-# Off the CPU, torch's product has matrix units for more.
+# On an accelerator, torch's matmul is faster for more tokens than this.
 _MOST_INPUTS_ON_DEVICE = 16
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
 
 
 class LoraFactor(nn.Linear):
-    """An `nn.Linear` in `lora_A` or `lora_B`. In training it is just that."""
+    """The class of `lora_A` and `lora_B` beside a quantized layer.
+
+    It is an `nn.Linear` that runs opdeck's kernel when gradients are off: always on the CPU, and
+    for up to 16 tokens on a GPU. With gradients on, it runs `nn.Linear`'s own code.
+    """
 
     __module__ = "opdeck.integrations.peft"  # its name in pickles
 
@@ -40,7 +44,7 @@ def _suits_kernel(x: Tensor, weight: Tensor) -> bool:
 
 
 def follow_base_layer(tuner: nn.Module) -> None:
-    """Its factors are ours while the layer that it wraps is quantized."""
+    """Make the tuner's factors `LoraFactor`s if its base layer is quantized, or else plain."""
     holders = [child for name, child in tuner.named_children() if name in ("lora_A", "lora_B")]
     for factor in (factor for holder in holders for factor in holder.children()):
         if type(factor) in (nn.Linear, LoraFactor):

@@ -4,7 +4,7 @@ from functools import partial
 
 
 def passes_adapter_names(hook: object) -> bool:
-    """peft sets it for one call. A trace checks its code, and a guard watches the names."""
+    """Whether it is that hook. Graphs allow it, since their guard watches the adapter names."""
     function = hook.func if isinstance(hook, partial) else None
     is_pefts = getattr(function, "__module__", "").startswith("peft.")
     return is_pefts and getattr(function, "__name__", "") == "_adapter_names_pre_forward_hook"

@@ -13,7 +13,7 @@ from .base_weights import initializes_from_weight
 
 
 def with_adapter(model: nn.Module, source: str, name: str = "default") -> nn.Module:
-    """peft's model around `model`, or `model` if it is one already. The adapter stays unmerged."""
+    """Load an adapter, unmerged. It wraps `model` in a `PeftModel`, unless that is one already."""
     peft = require("peft", "peft")
     try:
         config = peft.PeftConfig.from_pretrained(source)
@@ -40,7 +40,7 @@ def with_adapter(model: nn.Module, source: str, name: str = "default") -> nn.Mod
 
 
 def with_independent_adapters(model: nn.Module, sources: Mapping[str, str]) -> nn.Module:
-    """By their names. One that changes the base model is refused, since the others share that."""
+    """Load adapters by name, and refuse any that changes the base model which they all share."""
     floats = [weight for weight in model.parameters() if not isinstance(weight, QuantizedWeight)]
 
     def sums() -> list[float]:

@@ -7,7 +7,10 @@ from torch import nn
 
 
 class AdapterSwitch:
-    """`model` is the one inside. Any other module is taken as it is, with no adapter to choose."""
+    """Switches the active adapter of a `PeftModel`, whose base model is `model`.
+
+    Any other module is accepted too, and has no adapters.
+    """
 
     def __init__(self, outer: nn.Module) -> None:
         peft = sys.modules.get("peft")
@@ -24,7 +27,7 @@ class AdapterSwitch:
         self._active: object = object()  # not known yet
 
     def activate(self, name: str | None) -> None:
-        """None is the base model."""
+        """Activate the named adapter, or with None the base model alone."""
         if self._outer is None or name == self._active:
             return
         tuner = self._outer.base_model

@@ -1,7 +1,8 @@
 """LoRA on a tensor-parallel model: peft makes whole adapters, which are sharded like their layer.
 
-Beside a column, B is a column too and A stays whole; beside a row, A is a row and B stays whole. So
-only values of the adapter's rank cross between ranks.
+Beside a column-parallel layer, B is column-parallel and A is replicated. Beside a row-parallel
+layer, A is row-parallel and B is replicated. So only activations as wide as LoRA's rank are
+communicated.
 """
 
 import contextlib
@@ -50,7 +51,7 @@ _PLAIN_INITIALIZATIONS = (True, False, "gaussian", "orthogonal")  # the others r
 def init_lora_layer(
     original: Callable[..., None], adapter: "LoraLayer", *args: Any, **kwargs: Any
 ) -> None:
-    """peft reads a layer's sizes, which are those of this rank's shard."""
+    """Give the adapter the sizes of the whole layer, where peft has read those of a shard."""
     original(adapter, *args, **kwargs)
     base = adapter.get_base_layer()
     if (layer := layer_of(base)) is not None and (spec := shard_specs_of(base).get("weight")):
@@ -83,7 +84,7 @@ def inject_adapter(
 
 
 def own_part_of(change: Tensor, layer: nn.Module) -> Tensor:
-    """What this rank adds to its quantized shard, of a change to the whole weight."""
+    """This rank's shard of a change to the whole weight."""
     change = change.full_tensor() if is_dtensor(change) else change
     if (state := STATE.get(layer)) is None or (spec := state.specs.get("weight")) is None:
         return change
@@ -124,7 +125,7 @@ class _Extension(TensorParallelExtension):
 
     def before_each_call(self, model: nn.Module) -> Callable[[], None] | None:
         adapters = [module for module in model.modules() if _is_adapter(module)]
-        # These were added past `inject_adapter`, and so are not sharded.
+        # An adapter that bypassed the patched `inject_adapter` has not been sharded.
         if any(STATE.get(a) is None and STATE.get(a.get_base_layer()) for a in adapters):
             require_feature(Feature.LORA_ON_SHARDS)
         if not adapters:
@@ -133,12 +134,12 @@ class _Extension(TensorParallelExtension):
 
 
 def _is_adapter(module: nn.Module) -> "TypeGuard[LoraLayer]":
-    """`_obstacle` refuses the other tuners' layers, wherever their class matters."""
+    """Whether it is any tuner's layer. `_obstacle` refuses all but LoRA's on sharded layers."""
     return hasattr(type(module), "get_base_layer") and "base_layer" in module._modules
 
 
 def _unmerge_disabled(adapters: "list[weakref.ref[LoraLayer]]") -> None:
-    """peft leaves this to each adapter's `forward`, where a sharded weight cannot be changed."""
+    """Unmerge disabled adapters before the call, since their `forward` cannot change a shard."""
     for reference in adapters:
         adapter = reference()
         if adapter is not None and adapter.merged_adapters and adapter.disable_adapters:
@@ -150,7 +151,7 @@ def _obstacle(adapter: "LoraLayer") -> str | None:
     if kind.__module__ != "peft.tuners.lora.layer" or kind.__name__ not in ("Linear", "Embedding"):
         return f"peft's {kind.__module__.removeprefix('peft.tuners.')}.{kind.__name__}, only LoRA"
     if layer_of(adapter.get_base_layer()) is None:
-        return "an adapter on a table by head"
+        return "an adapter on a per-head parameter"
     if variants := getattr(adapter, "lora_variant", None):
         return f"LoRA with {type(next(iter(variants.values()))).__name__}"
     if any(getattr(adapter, "lora_bias", {}).values()):
@@ -159,7 +160,7 @@ def _obstacle(adapter: "LoraLayer") -> str | None:
 
 
 def _sum_like_the_base(adapter: "LoraLayer", group: TensorParallelGroup) -> None:
-    """One on a norm or a layer whose gradient the ranks sum finds only a part of its own too."""
+    """If the base layer's gradient is summed over the ranks, sum the adapter's too."""
     uses = partial_uses_of(adapter.get_base_layer()).values()
     if (use := next((use for use in uses if not use.ranges), None)) is None:
         return

@@ -22,7 +22,7 @@ _TOLERANCE = 0.01  # above TF32's error, and far below that of a transposed chan
 
 
 def orient_adapters(model: nn.Module) -> None:
-    """peft notes whether a layer's weight is transposed, which quantizing may have changed."""
+    """Update peft's `fan_in_fan_out`, since quantizing a `Conv1D` transposes its weight."""
     for adapter in model.modules():
         layer = base_layer(adapter)
         is_transposed = is_transposed_linear(layer)
@@ -41,6 +41,7 @@ def _was_conv1d(layer: nn.Module) -> TypeGuard[QuantizedLinear]:
 
 
 def require_transposable_adapters(model: nn.Module) -> None:
+    """Raise if an adapter would be wrong once its layer is a `Conv1D` again."""
     tried = set()
     for name, adapter in model.named_modules():
         layer = base_layer(adapter)
@@ -74,7 +75,7 @@ def _takes_conv1d(adapter: "BaseTunerLayer", layer: QuantizedLinear) -> bool:
 def _output(
     adapter: "BaseTunerLayer", layer: QuantizedLinear, *, is_transposed: bool, merges: bool
 ) -> Tensor | None:
-    """That of a copy of the adapter on a float layer, or None if it raises."""
+    """The output of a copy of the adapter on a float layer, or None if it raises."""
     noise = seeded_randn(device=layer.weight.device)
     base = _float_layer(layer, is_transposed)
     with tolerating(Exception):
@@ -82,7 +83,7 @@ def _output(
         _orient(probe, is_transposed)
         if probe.merged:
             probe.unmerge()
-        for weight in probe.parameters():  # a new adapter changes nothing, on either kind of layer
+        for weight in probe.parameters():  # a new adapter is zero, and would hide an error
             if weight.is_floating_point() and weight is not base.weight:
                 weight.add_(noise(*weight.shape))
         if merges:

@@ -30,7 +30,7 @@ _wrappers: "weakref.WeakSet[Callable[..., object]]" = weakref.WeakSet()
 
 
 def wrap_in_every_tuner(owner: type[object], name: str) -> None:
-    """Wraps that method of each tuner's layer, those whose classes are defined later too."""
+    """Wrap the named method in every tuner's layer class, also in those that are defined later."""
     base = next((kind for kind in owner.__mro__ if kind.__name__ == "BaseTunerLayer"), None)
     if base is None:
         raise AttributeError(f"{owner.__name__} is no BaseTunerLayer")
@@ -64,6 +64,7 @@ def with_float_copy(
     *args: Any,
     **kwargs: Any,
 ) -> None:
+    """Dequantize the copy that `modules_to_save` makes, so that it can be trained."""
     from opdeck.inject.quantize.dequantizing import dequantize_modules
     from opdeck.parallel.runtime.placement import as_local_shards
 

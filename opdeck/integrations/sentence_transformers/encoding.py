@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from opdeck.graphs.guards.trace import is_foreign, trust
 from opdeck.inject.padding import Consumer, consumed_by
 
-# Of the arguments of `encode`, so many come before `output_value`.
+# The number of positional arguments of `encode` that come before `output_value`.
 _BEFORE_OUTPUT_VALUE = 5
 
 trust("sentence_transformers")

@@ -1,4 +1,4 @@
-"""How a model's sentence-transformers files turn a text into one vector, without that library."""
+"""Reads a model's sentence-transformers files, and pools as they say, without that library."""
 
 import json
 from collections.abc import Callable
@@ -51,11 +51,11 @@ _FOLLOWED = ("max_seq_length", "do_lower_case", "unpad_inputs")
 
 @dataclass(frozen=True)
 class Recipe:
-    """The defaults are what sentence-transformers does with an encoder that has no such files."""
+    """How a text becomes a vector. The defaults are those for an encoder without such files."""
 
     poolings: tuple[str, ...] = ("mean",)
     normalizes: bool = False
-    dimensions: int | None = None  # those that are kept
+    dimensions: int | None = None  # the vector is truncated to this many
     max_tokens: int | None = None
     prefix: str = ""
     lowers_case: bool = False
@@ -66,7 +66,7 @@ class Recipe:
         return "".join(map(str.lower, text)) if self.lowers_case else text
 
     def pool(self, states: Tensor, mask: Tensor) -> Tensor:
-        """The padding is on the right."""
+        """Turn hidden states into one vector per sequence. The padding must be on the right."""
         states, weights = states.float(), mask[:, :, None].float()
         vectors = torch.cat([_POOLINGS[name](states, weights) for name in self.poolings], 1)
         if self.normalizes:
@@ -75,7 +75,7 @@ class Recipe:
 
 
 def read_recipe(source: str) -> Recipe | None:
-    """That of a folder or a hub name, if it has one. What would give other vectors is refused."""
+    """The recipe of a folder or a hub name, if it has one. Unsupported settings raise."""
     if not (modules := _read(source, "modules.json")):
         return None
     kinds = [_kind(module["type"]) for module in modules]

@@ -1,4 +1,4 @@
-"""Loads and saves quantized models through transformers, and serves its kernel hooks."""
+"""Loads, saves and speeds up transformers' models, and serves its kernel hooks."""
 
 import functools
 import importlib
@@ -52,10 +52,10 @@ _HOMES = {
 
 
 def register() -> None:
-    """For when transformers has made its registries of quantizers. It never raises."""
+    """Register opdeck's quantizer, once transformers has its registries. It never raises."""
     with release.registering():
         # The module registers itself, since it may be the one that is importing transformers.
-        from .loading import quantizer  # noqa: F401
+        from . import quantizer  # noqa: F401
 
 
 def __getattr__(name: str) -> object:

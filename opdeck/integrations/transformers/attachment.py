@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def attach(model: nn.Module) -> None:
-    """Serves each of transformers' models inside `model`. It may be called again.
+    """Give each `PreTrainedModel` inside `model` the hook and a quantizer, if it lacks them.
 
     Unlike `from_pretrained`, it does not set `is_quantized`. That flag only makes transformers
     refuse things that work, such as `half()`, or a compiled model in `Trainer`.
@@ -32,7 +32,7 @@ def attach(model: nn.Module) -> None:
 
 
 def rebind_hook(model: "PreTrainedModel") -> None:
-    """A shallow copy shares its original's hooks, and ours raises once the original is gone."""
+    """Give a shallow copy its own hook, since the shared one raises once the original is gone."""
     hooks, key = model._load_state_dict_pre_hooks, _key_of_our_hook(model)
     if key is not None and hooks[key].module() is not model:
         model._load_state_dict_pre_hooks = hooks.copy()
@@ -41,14 +41,14 @@ def rebind_hook(model: "PreTrainedModel") -> None:
 
 
 def detach(model: nn.Module) -> None:
-    """For a model that is float again. It keeps the hook, and so still reads quantized files."""
+    """Remove a dequantized model's quantizer. The hook stays, so it still reads saved files."""
     for part in pretrained_models(model):
         if has_our_quantizer(part) or has_our_config(part):
             forget_quantizer(part)
 
 
 def forget_quantizer(model: nn.Module) -> None:
-    """Takes away what `from_pretrained` notes on a quantized model, whoever quantized it."""
+    """Remove the attributes that `from_pretrained` sets on a quantized model, for any quantizer."""
     for name in ("hf_quantizer", "is_quantized", "quantization_method"):
         with contextlib.suppress(AttributeError):
             delattr(model, name)
@@ -60,9 +60,10 @@ def forget_quantizer(model: nn.Module) -> None:
 def load_state_dict_hook(
     model: "PreTrainedModel", state_dict: dict[str, Tensor], prefix: str, *args: object
 ) -> None:
-    """A pre-hook with which `load_state_dict` takes the tensors of a quantized model's files.
+    """A pre-hook that lets `load_state_dict` take the tensors of a quantized model's files.
 
-    That is how `Trainer` resumes. A model that opdeck has injected or loaded has it already.
+    That is how `Trainer` resumes. A model that opdeck has injected or loaded has it already. For
+    any other, call `model.register_load_state_dict_pre_hook(load_state_dict_hook)`.
     """
     is_foreign = getattr(model, "hf_quantizer", None) is not None and not has_our_quantizer(model)
     own = (key for key in state_dict if key.startswith(prefix))
@@ -104,7 +105,10 @@ def _is_ours(quantization_config: object) -> bool:
 
 
 def pretrained_models(model: nn.Module) -> "list[PreTrainedModel]":
-    """The outer ones come first. Importing their base class takes seconds, and may be needless."""
+    """The `PreTrainedModel`s inside `model`, outermost first.
+
+    It does not import their base class, which takes seconds and may be needless.
+    """
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     return [module for module in model.modules() if isinstance(module, base)]
 

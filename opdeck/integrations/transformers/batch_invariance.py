@@ -1,4 +1,4 @@
-"""Has each quantized decoder in a model give a token the same bits in any batch."""
+"""Makes a model's quantized decoders batch-invariant: a token gets the same bits in any batch."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ from .release import is_too_old
 
 
 def make_batch_invariant(model: nn.Module) -> None:
-    """It may be called again, once layers have become float."""
+    """Install the batch-invariant forwards. Call it again after layers have become float."""
     if is_too_old():
         return
     for part in pretrained_models(model):
@@ -34,7 +34,7 @@ def _make_invariant(decoder: nn.Module) -> None:
 
 
 class AfterLoading:
-    """A state dict turns the layers that it has in float into float ones."""
+    """A post-hook, since `load_state_dict` may turn quantized layers back into float ones."""
 
     ROLE = "after_loading"  # in pickles
 
@@ -46,7 +46,7 @@ class AfterLoading:
 
 
 def _text_parts(module: nn.Module) -> Iterator[nn.Module]:
-    """Without the towers for images and sound, which no batch of text runs."""
+    """The submodules, without the vision and audio towers, which a text batch never runs."""
     for child in module.children():
         if getattr(child, "main_input_name", "input_ids") == "input_ids":
             yield child

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 METHOD = "opdeck"
 _PICKLE_VERSION = 1
 
-# It gets a layer's name, its float and its quantized weight, and the number of such layers.
+# Called with a layer's name, its float and quantized weights, and the number of layers to quantize.
 Observer = Callable[[str, Tensor, "QuantizedWeight", int], None]
 
 
@@ -34,9 +34,19 @@ class LoadOptions:
 
 
 class QuantizationConfig(QuantizationConfigMixin):
-    """For `from_pretrained(name, quantization_config=...)`, which then quantizes as it loads.
+    """Makes `from_pretrained(name, quantization_config=...)` quantize each layer as it is read.
 
-    The arguments are `inject_model`'s.
+    The model is injected as by `inject_model`, and is never whole in float. These stay in float:
+
+    - a head that the checkpoint lacks, so that it can be trained;
+    - modules that the model keeps in fp32 under the chosen `dtype`;
+    - modules that a `device_map` offloads. A folder that is quantized already cannot be offloaded.
+
+    transformers refuses `half()` and `float()` on the result, so use `to(dtype)`.
+
+    Args:
+        quantize: `"int8"` or `"int4"`.
+        exclude: Patterns of the modules to leave in float, as for `inject_model`.
     """
 
     __module__ = "opdeck"
@@ -58,7 +68,7 @@ class QuantizationConfig(QuantizationConfigMixin):
 
     @classmethod
     def of_checkpoint(cls, settings: "Settings | None") -> "QuantizationConfig":
-        """It quantizes nothing more. A float checkpoint has no settings."""
+        """A configuration that loads a checkpoint as it is. `settings` is None for a float one."""
         config = cls.__new__(cls)
         config._fill(None, [], settings)
         return config

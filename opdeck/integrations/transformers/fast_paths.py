@@ -134,7 +134,7 @@ def _install_patches(method: FastPath) -> None:
 
 
 def set_state(stock: Callable[..., None], model: nn.Module, state: dict[str, object]) -> None:
-    """`copy.copy` hands the copy its original's very methods, which would run the original."""
+    """Rebind the fast paths after `copy.copy`, or the copy's methods would run the original."""
     stock(model, state)
     for name, method in list(vars(model).items()):
         if not isinstance(method, FastPath) or method.module is model:

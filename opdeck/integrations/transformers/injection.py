@@ -1,4 +1,4 @@
-"""Follows `inject_model` and `dequantize_model`."""
+"""What `inject_model` and `dequantize_model` must know of transformers' models."""
 
 import contextlib
 import inspect
@@ -14,7 +14,7 @@ from .attachment import attach, detach, pretrained_models
 
 class _Injection(LibraryInjection):
     def while_injecting(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
-        """Injection's experiments pass over any module that has a forward of its own."""
+        """Remove the kernel hooks' forwards, since injection skips a module that has one."""
         modules = [module for module in model.modules() if has_own_forward(module)]
         if not any(hasattr(module, "kernel_layer_name") for module in modules):
             return contextlib.nullcontext()
@@ -43,12 +43,12 @@ class _Injection(LibraryInjection):
 
 
 def _is_encoder(model: nn.Module) -> bool:
-    """Attention says whether it is causal. Where it does not, only a decoder takes a cache."""
+    """Judge by the modules' `is_causal`. If none has it, a model that takes no cache is one."""
     parts = pretrained_models(model)
     if any(part.can_generate() for part in parts):
         return False
-    if said := [module.is_causal for module in model.modules() if hasattr(module, "is_causal")]:
-        return not any(said)
+    if flags := [module.is_causal for module in model.modules() if hasattr(module, "is_causal")]:
+        return not any(flags)
     return not any("use_cache" in inspect.signature(type(p).forward).parameters for p in parts)
 
 

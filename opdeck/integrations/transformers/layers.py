@@ -61,7 +61,7 @@ def _has_experts_interface(module: nn.Module) -> bool:
 
 
 def _passes(trial: _Trial, module: nn.Module) -> bool:
-    """Whether its class's own code does. All the modules of a class share the answer."""
+    """Whether the class's own code passes the trial. All modules of a class share the result."""
     forward = type(module).forward
     if not is_library_function(forward):
         return False

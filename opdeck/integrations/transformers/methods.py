@@ -1,6 +1,7 @@
-"""What takes the place of methods of a model and its settings. Other models pass straight through.
+"""The replacements for patched methods of `PreTrainedModel` and `GenerationConfig`.
 
-It is imported in the middle of other imports, and under any release, so its own imports are late.
+Calls on other models pass straight through. This module is imported in the middle of other imports,
+and under any release of transformers, so it imports most of what it needs late.
 """
 
 import inspect
@@ -104,9 +105,9 @@ def set_use_kernels(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    """Goes without hub kernels on a device that the hub lacks, unless the caller named some.
+    """Load without hub kernels on a device that the hub lacks, unless the caller named some.
 
-    opdeck's own serve any device, so they are put in directly.
+    opdeck's own kernels serve any device, so they are installed directly.
     """
     config = kernel_config or getattr(model, "kernel_config", None)
     if use_kernels and config is not None:

@@ -19,7 +19,7 @@ def _only_captures(hook: object) -> bool:
 
 
 def graph_obstacle(model: nn.Module) -> str | None:
-    """Why no graph may stand for it, as far as that shows without a trace of its code."""
+    """Why the model cannot run as a graph, as far as that shows without tracing it, or None."""
     for name, module in model.named_modules():
         if reason := _module_obstacle(name or "the model", module):
             return reason

@@ -30,7 +30,10 @@ if TYPE_CHECKING:
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> "PreTrainedTokenizerBase":
-    """The tokenizer of whatever `load_model` opens. A GGUF file's gives llama.cpp's ids."""
+    """Load the tokenizer of anything that `load_model` opens.
+
+    The tokenizer of a GGUF file gives the same token ids as llama.cpp.
+    """
     return Source(source).load_tokenizer()
 
 
@@ -47,12 +50,31 @@ def load_model(
     sequence_parallel: bool = False,
     loss_parallel: bool = False,
 ) -> "PreTrainedModel":
-    """Load a model from a folder, the hub or a GGUF file, injected and in evaluation mode.
+    """Load a transformers model onto opdeck's kernels, on the CPU and in evaluation mode.
 
-    A float checkpoint is treated as by `inject_model`, but is never in memory whole. One that is
-    quantized keeps its codes; in another project's, `quantize` applies to the layers left in float.
-    `dtype` is that of everything unquantized: by default float32, or as opdeck saved it.
-    `model_class` overrides the configuration's architecture.
+    A float checkpoint is treated as by `inject_model`, but is quantized and sharded as it is read.
+    A quantized one is not quantized again. Unlike in `from_pretrained`, a missing or misshapen
+    tensor is an error, and an unused one gives a warning.
+
+    Args:
+        source: A folder or a hub name, with a float, opdeck, GPTQ, AWQ or compressed-tensors
+            checkpoint. Or a GGUF file, which on the hub is `"owner/model/file.gguf"`. Or the single
+            file that opdeck's first release wrote.
+        quantize: `"int8"` or `"int4"`. In another project's quantized checkpoint, it applies to the
+            layers that are still in float.
+        exclude: Patterns of the modules to leave in float, as for `inject_model`.
+        injection_policy: As for `inject_model`.
+        tp_size: The number of ranks to shard the model over. Each keeps only its shards.
+        dtype: The dtype of everything that is not quantized. The default is float32, or the one
+            that opdeck saved.
+        model_class: The class to load, in place of the checkpoint's architecture.
+        device_mesh: As for `inject_model`.
+        sequence_parallel: As for `inject_model`.
+        loss_parallel: As for `inject_model`.
+
+    Raises:
+        ValueError: If opdeck quantized the checkpoint, and `quantize` or `exclude` asks for
+            something else.
     """
     parallel = ParallelConfig(
         injection_policy, tp_size, device_mesh, sequence_parallel, loss_parallel
@@ -112,7 +134,7 @@ def load_source(
         file.set_generation_config(model)
     elif generation is not None:
         model.generation_config = recent_transformers().GenerationConfig.from_dict(generation)
-    if is_ours and quantize and quantize != (mode := quantization_mode(model)):
+    if is_ours and quantize not in (None, mode := quantization_mode(model)):
         raise ValueError(
             f"{source.name} is already quantized to {mode}; {quantize} needs the float checkpoint"
         )
@@ -124,7 +146,7 @@ def load_source(
 
 
 def empty_model_of(source: Source) -> "PreTrainedModel":
-    """On the meta device, and in float."""
+    """The source's model in float, on the meta device."""
     source.take_settings(config := source.read_config())
     return _empty(config, _architecture(config, None))
 

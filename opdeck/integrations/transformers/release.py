@@ -8,7 +8,7 @@ from opdeck._utils.errors import is_interruption
 from opdeck._utils.imports import release_of, require
 from opdeck._utils.patching import MovedTargetError
 
-# Earlier releases lack the quantizer's hooks, and would make weights up in silence.
+# Earlier releases lack the quantizer's hooks, and would silently initialize weights at random.
 _OLDEST = "5.17"
 TESTED_WITH = "5.17 and 5.27"
 
@@ -31,7 +31,7 @@ def recent_transformers() -> ModuleType:
 
 @contextlib.contextmanager
 def using_internals(feature: str) -> Iterator[None]:
-    """For a block that imports or looks up names which a new release may have moved."""
+    """Around code that uses transformers' private names: explains the error if one has moved."""
     recent_transformers()
     try:
         yield

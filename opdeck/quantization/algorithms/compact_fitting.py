@@ -15,7 +15,8 @@ from .levels import LevelSet
 
 INT8_MULTIPLES = range(-128, 128)
 _HALF_MAX = torch.finfo(torch.float16).max
-# A usual scale must be so many of fp16's least steps, or rounding it would undo the search.
+# A typical scale must be at least this many times the smallest fp16 number, or rounding it would
+# undo the search.
 _LEAST_STEPS = 64
 
 
@@ -31,10 +32,10 @@ class _Grid(NamedTuple):
 
 
 def range_obstacle(peaks: Tensor, bits: int, scheme: Scheme) -> str | None:
-    """Why fp16 would lose a weight whose rows have these largest magnitudes.
+    """Why fp16 scales cannot hold a weight whose rows have these largest magnitudes, or None.
 
-    Trained models have dead rows, so some tiny ones among others are no obstacle. Their error is
-    that of fp16 itself.
+    Trained models have dead rows, so a minority of tiny rows is accepted. Their error is that of
+    fp16 itself.
     """
     if scheme.scales in (Scales.FLOAT32, Scales.POWERS):
         return None
@@ -52,9 +53,11 @@ def range_obstacle(peaks: Tensor, bits: int, scheme: Scheme) -> str | None:
 def fit_compact(
     rows: Tensor, layout: Layout, scheme: Scheme, weights: Tensor, multiples: range
 ) -> Codes:
-    """`weights` says how much each column counts. `multiples` are those that a scale may be.
+    """Quantize float rows in a compact scheme.
 
-    If they have no sign, as in GGUF's K types, an offset is the negative of one.
+    `weights` is the importance of each column. `multiples` is the range of integers by which a
+    scale may multiply its unit. If that range is unsigned, as in GGUF's K types, offsets are
+    negative multiples.
     """
     levels = LevelSet.of(scheme.levels, layout.bits)
     values = _in_groups(rows, layout, rows[:, -1:])
@@ -112,7 +115,10 @@ def _in_groups(rows: Tensor, layout: Layout, filler: Tensor) -> Tensor:
 def _storable(
     ideal: _Grid, layout: Layout, scheme: Scheme, multiples: range
 ) -> tuple[list[_Grid], Tensor | None]:
-    """The nearest grid that the scheme holds or, if its scales are coarse, the two around it."""
+    """Round a grid to what the scheme can store, and return the candidates with their units.
+
+    Fine scales give the nearest grid. Coarse ones give the grids just below and just above.
+    """
     scale, offset = ideal
     if scheme.scales is Scales.FLOAT32:
         return [ideal], None
@@ -124,7 +130,7 @@ def _storable(
         return [_Grid(power, None), _Grid(2 * power, None)], None
 
     def units_of(numbers: Tensor) -> tuple[Tensor, Tensor]:
-        """For each span of columns, and again for each group."""
+        """The unit of each span of columns, and the same repeated for each group."""
         count = groups_per_unit(layout)
         spans = F.pad(numbers.abs(), (0, -layout.groups % count)).unflatten(1, (-1, count))
         units = _as_half(spans.amax(-1) / multiples[-1])
@@ -140,13 +146,13 @@ def _storable(
         return [_Grid(each, None) for each in scales], units.half()[..., None]
     offset_units, unit = units_of(offset)
     least, most = (-multiples[-1], 0) if multiples.start == 0 else (multiples[0], multiples[-1])
-    # Another scale turns the line about its middle level.
+    # Move the offset with the scale, so that the middle level keeps its value.
     offsets = (offset + (scale - each) * (2**layout.bits - 1) / 2 for each in scales)
     offsets = (times((each / unit).round_(), unit, least, most) for each in offsets)
     return list(map(_Grid, scales, offsets)), torch.stack([units, offset_units], -1).half()
 
 
 def _as_half(numbers: Tensor) -> Tensor:
-    """fp16 values, as fp32. Subnormal ones are rounded up, since a smaller scale would clip."""
+    """Round to fp16, and return fp32. Subnormals round up, since a smaller scale would clip."""
     coarse = (numbers.abs() / HALF_STEP).ceil_().mul_(HALF_STEP).mul_(numbers.sign())
     return coarse.half().float()

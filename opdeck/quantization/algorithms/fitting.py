@@ -1,4 +1,4 @@
-"""Chooses the codes and scales that stand for a float weight."""
+"""Quantizes a float weight: chooses its codes and scales, and packs them."""
 
 import torch
 from torch import Tensor
@@ -17,7 +17,8 @@ from .gptq import compensated, plan_compensation
 from .levels import LevelSet
 from .scale_search import importance_of, with_offsets
 
-# Weights are taken this many at a time: the work stays in cache, and needs no second float copy.
+# Weights are quantized this many at a time, so that the work stays in cache and needs no second
+# float copy.
 _CHUNK = 1 << 17
 _COMPENSATED_ROWS = 256 * TILE
 
@@ -29,7 +30,7 @@ def choose_layout(
     group_size: int | None,
     scheme: Scheme | None = None,
 ) -> Layout:
-    """For a compact scheme, or else for tiles."""
+    """Check the arguments, and return the layout for a compact `scheme` or else for tiles."""
     if scheme is None and bits not in (4, 8):
         raise ValueError(f"bits must be 4 or 8, not {bits!r}")
     if out_features < 1 or in_features < 1:
@@ -45,7 +46,7 @@ def choose_layout(
 
 
 def wide_enough(scheme: Scheme, values: Tensor, bits: int) -> Scheme:
-    """With fp32 scales, if the values are too small or too large for its own."""
+    """The scheme, with fp32 scales if the values are too small or too large for its own."""
     if values.is_meta or not range_obstacle(_row_peaks(values), bits, scheme):
         return scheme
     return scheme._replace(scales=Scales.FLOAT32)
@@ -58,10 +59,11 @@ def quantize_matrices(
     moments: Tensor | None = None,
     multiples: range = INT8_MULTIPLES,
 ) -> PackedMatrix:
-    """A float matrix, or a stack of them, in that packing.
+    """Quantize a float matrix, or a stack of them, into `packing`.
 
-    `moments` tell of the layer's inputs: their mean squares, or the whole of `x.T @ x`. Where
-    scales are multiples of a unit, GGUF's block types hold fewer `multiples` than the packing.
+    `moments` describes the layer's inputs. A vector of their mean squares weights the scale search,
+    and the matrix `x.T @ x` also turns on GPTQ. `multiples` restricts scales that are multiples of
+    a unit, since GGUF's block types hold fewer of them than the packing does.
     """
     scheme = SCHEMES.get(packing)
     if values.is_meta:
@@ -86,8 +88,9 @@ def _quantize(
     tiled = Levels.SIGNED if layout.bits == 8 else Levels.OFFSETS
     levels = LevelSet.of(tiled if scheme is None else scheme.levels, layout.bits)
     budget = _CHUNK if weight.is_cpu else 256 * _CHUNK
-    step, pieces = max(1, budget // (TILE * layout.in_features)) * TILE, []
-    # Compensating takes a few calls for each column, however many rows they serve.
+    step = max(1, budget // (TILE * layout.in_features)) * TILE
+    pieces = []
+    # GPTQ makes a few calls for each column however many rows it has, so it takes larger chunks.
     for rows in weight.detach().split(max(step, _COMPENSATED_ROWS) if plan else step):
         rows = rows.float().contiguous()
         if not torch.stack(rows.aminmax()).isfinite().all():
@@ -99,16 +102,18 @@ def _quantize(
             codes = _fit_int8(rows, layout.group_size)
         else:
             codes = _fit_int4(rows, layout.group_size, importance, step, levels.most)
-        codes = compensated(rows, codes, layout.group_size, levels, plan) if plan else codes
+        if plan:
+            codes = compensated(rows, codes, layout.group_size, levels, plan)
         if scheme is not None and scheme.units == 1 and multiples == INT8_MULTIPLES:
-            # The same scales, in the units that a saved folder need not store.
+            # Use the units that `find_units` recovers from the scales, so that a saved folder need
+            # not store them.
             codes = codes._replace(units=find_units(codes.scale[..., None], layout))
         pieces.append(PACKINGS[packing].pack(codes, layout))
     return tuple(map(torch.cat, zip(*pieces, strict=True)))
 
 
 def _row_peaks(values: Tensor) -> Tensor:
-    """A row that is not finite counts as empty here, and is refused when it is fitted."""
+    """Each row's largest magnitude. A row that is not finite gives 0, and raises in `_quantize`."""
     values = values.detach()
     return torch.maximum(values.amax(-1), -values.amin(-1)).float().nan_to_num(0, 0, 0)
 
@@ -119,9 +124,10 @@ def _joined(runs: list[Codes]) -> Codes:
 
 
 def _importance(moments: Tensor | None, weight: Tensor, layout: Layout) -> Tensor:
-    """A weight for each column. None is zero, since an estimate may be wrong.
+    """How much each column counts in the scale search. It is never 0, as an estimate may be wrong.
 
-    Each is relative to its own group's, so that a shard of whole groups gets the same.
+    Each value is relative to its own group, so that a shard of whole groups is quantized as in the
+    whole matrix.
     """
     if moments is None:
         return weight.new_ones(weight.shape[1], dtype=torch.float32)

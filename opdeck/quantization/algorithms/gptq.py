@@ -1,6 +1,7 @@
 """Error-compensated rounding (GPTQ: Frantar et al., 2022).
 
-Columns are rounded in turn, and those still to come make up for the error in the layer's output.
+Columns are rounded one after another. After each, the remaining columns are adjusted to cancel its
+error in the layer's output.
 """
 
 import torch
@@ -10,7 +11,7 @@ from opdeck.ops.linear.packings.layout import Codes
 
 from .levels import LevelSet
 
-# Few samples show correlations that are not there, so each input's own energy is raised by a share.
+# Few samples show spurious correlations, so the diagonal is raised by this fraction.
 _DAMPING = 0.4
 _PANEL = 64
 
@@ -18,7 +19,7 @@ _PANEL = 64
 def compensated(
     rows: Tensor, grid: Codes, group_size: int, levels: LevelSet, plan: tuple[Tensor, Tensor]
 ) -> Codes:
-    """New codes for `grid`'s scales and offsets."""
+    """Choose new codes for the scales and offsets of `grid`. `plan` is from `plan_compensation`."""
     order, carry = plan
     scale = grid.scale.float().T.contiguous()
     offset = torch.zeros_like(scale) if grid.offset is None else grid.offset.float().T.contiguous()
@@ -27,7 +28,7 @@ def compensated(
     codes = torch.empty_like(columns)
     for start in range(0, len(columns), _PANEL):
         end = min(start + _PANEL, len(columns))
-        for at in range(start, end):  # each column ends as its own error
+        for at in range(start, end):  # each column is overwritten with its rounding error
             group, error = groups[at], columns[at]
             error -= offset[group]
             code = levels.nearest(torch.mul(error, inverse[group], out=codes[at]))
@@ -38,10 +39,10 @@ def compensated(
 
 
 def plan_compensation(moments: Tensor) -> tuple[Tensor, Tensor]:
-    """From `x.T @ x`: the columns' order, and each one's share of an earlier's error."""
+    """From `x.T @ x`, the order of the columns and how each one's error spreads to later ones."""
     energy = moments.diagonal()
     order = energy.argsort(descending=True, stable=True)
-    # As correlations, since some inputs are thousands of times the others.
+    # Factor the correlations, since some inputs are thousands of times the others.
     size = (energy * (1 + _DAMPING) + _DAMPING * energy.median()).sqrt()[order]
     size = size.where(size > 0, 1.0)
     correlations = moments[order[:, None], order].div_(size).div_(size[:, None]).fill_diagonal_(1)

@@ -12,7 +12,7 @@ from opdeck.ops.linear.packings.schemes import TABLES, Levels
 class LevelSet(NamedTuple):
     least: int
     most: int
-    table: tuple[int, ...] | None = None  # if not every whole number between is one
+    table: tuple[int, ...] | None = None  # the levels, unless they are all integers in the range
 
     @classmethod
     def of(cls, levels: Levels, bits: int) -> "LevelSet":
@@ -24,7 +24,7 @@ class LevelSet(NamedTuple):
         return cls(-most if bits == 8 else -most - 1, most)  # int8 tiles have no -128
 
     def nearest(self, steps: Tensor) -> Tensor:
-        """Each finite value's level, in place. `steps` is contiguous."""
+        """Round each finite value to its nearest level, in place. `steps` must be contiguous."""
         if self.table is None:
             return steps.round_().clamp_(self.least, self.most)
         halves = steps.clamp_(self.least, self.most).sub_(self.least).mul_(2).int()

@@ -1,4 +1,4 @@
-"""Stochastic rounding, which keeps changes to a weight that are smaller than a step."""
+"""Stochastic rounding, which on average keeps changes that are smaller than a quantization step."""
 
 import torch
 from torch import Tensor
@@ -15,10 +15,11 @@ _GROUP_SIZE = 64
 
 
 def with_small_changes(old: PackedMatrix, values: Tensor) -> PackedMatrix:
-    """`values` in int8, whatever `old` has: int4 would lose an adapter in its own error.
+    """Quantize the updated `values` of the matrix `old` to int8, with stochastic rounding.
 
-    The nearest code would mostly be the old one. So a value goes up or down at random, and is right
-    on average. The result depends on nothing but the arguments.
+    The nearest code would mostly be the old one, so an adapter's update would be lost. The result
+    is int8 even if `old` is int4, whose error would swamp the update. It depends only on the
+    arguments.
     """
     if not values.isfinite().all():
         raise ValueError("the merged weight holds a NaN or an infinity")
@@ -27,7 +28,7 @@ def with_small_changes(old: PackedMatrix, values: Tensor) -> PackedMatrix:
     if size == HALF_BLOCK and old.compact_packing:  # tiles would pad each group
         size = BLOCK
     layout = choose_layout(values.shape[-2], values.shape[-1], 8, size)
-    # Under one seed, the same places would round up in every merge, and the rest in none.
+    # With a fixed seed, the same elements would round up in every merge, and the others never.
     generator = torch.Generator().manual_seed(checksum(values))
     matrices = []
     for matrix in values.reshape(-1, *layout[:2]):
@@ -41,7 +42,7 @@ def with_small_changes(old: PackedMatrix, values: Tensor) -> PackedMatrix:
 
 
 def checksum(values: Tensor) -> int:
-    """Of their fp32 bits, weighted by row and by column."""
+    """A hash of the values' fp32 bits, from their sums by row and by column."""
     bits = bit_cast(values.float().contiguous(), torch.int32).flatten(0, -2)
     sums = torch.cat([bits.sum(0), bits.sum(1)]).tolist()
     return hash(tuple(sums)) % 2**32

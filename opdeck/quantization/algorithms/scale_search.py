@@ -1,8 +1,8 @@
 """Searches each group's scale, and its offset or zero point.
 
-A trial rounds to a slightly different range, and then fits the best line through those levels by
-weighted least squares. A group is the first dimension of `values`, so that sums run across vectors
-and not within them.
+Each trial rounds to a slightly different range, and then fits the scale and offset to those codes
+by weighted least squares. The values of a group lie along the first dimension, so that sums are
+vectorized across groups.
 """
 
 from collections.abc import Iterable
@@ -22,12 +22,13 @@ _OVERSHOOTS = {
     8: (0.0,),
 }
 _ZERO_POINT_OVERSHOOTS = (0.0, -0.35, 0.35, 0.7)
-# Where a trial puts that value, as a share of a table's first level. A negative one is at the end.
+# Where a trial puts that value, as a fraction of a lookup table's lowest level. A negative fraction
+# puts it at the table's positive end.
 _TABLE_REACHES = (1.0, 0.92, 1.08, -0.86, -0.96)
 
 
 def importance_of(values: Tensor, weights: Tensor) -> Tensor:
-    """Large weights count for more, as they do in the model's output. A group's sum is 1."""
+    """Each value's weight in the search, which grows with its magnitude. A group's sum is 1."""
     importance = values.abs()
     importance += importance.mean(0) + torch.finfo(torch.float32).tiny
     importance *= weights
@@ -74,8 +75,8 @@ def with_zero_points(
         for zero in (first, first + 1):
             low, high = -zero, top - zero
             for over in overshoots:
-                ends = ((side + over).clamp_(min=0.25) for side in (zero, high))
-                reach = torch.minimum(next(ends) / below, next(ends) / above).clamp_(max=2 * top)
+                down, up = (zero + over).clamp_(min=0.25), (high + over).clamp_(min=0.25)
+                reach = torch.minimum(down / below, up / above).clamp_(max=2 * top)
                 yield (values * reach).round_().clamp_(low, high)
 
     scale, trial = _best_line(values, importance, trials())
@@ -85,10 +86,10 @@ def with_zero_points(
 def without_offsets(
     values: Tensor, importance: Tensor, levels: LevelSet, bits: int, *, is_thorough: bool
 ) -> Tensor:
-    """The scales. Each group's largest magnitude is 1 or 0.
+    """The scales of signed codes. Each group's largest magnitude must be 1 or 0.
 
-    There are more levels below zero, so a thorough search turns that value to their side by the
-    scale's sign.
+    There are more levels below zero than above, so a thorough search chooses the scale's sign to
+    put the largest value on the negative side.
     """
     if not is_thorough:
         return _best_line(values, importance, [levels.nearest(values * levels.most)])[0]
@@ -106,7 +107,8 @@ def _best_line(
     values: Tensor, importance: Tensor, trials: Iterable[Tensor]
 ) -> tuple[Tensor, Tensor]:
     """The scale that fits some trial's levels best, and that trial's number."""
-    weighted, scratch, products, squares = importance * values, torch.empty_like(values), [], []
+    weighted, scratch = importance * values, torch.empty_like(values)
+    products, squares = [], []
     for levels in trials:
         products.append(torch.mul(levels, weighted, out=scratch).sum(0))
         squares.append(levels.mul_(levels).mul_(importance).sum(0))

@@ -1,4 +1,4 @@
-"""Puts codes into another compact scheme without changing a value. None means that none can."""
+"""Lossless conversion between compact schemes. A function returns None if there is none."""
 
 import functools
 from collections.abc import Collection, Sequence
@@ -16,20 +16,20 @@ from opdeck.ops.linear.packings.schemes import SCHEMES, UNIT_COLUMNS, Levels, Sc
 from .matrix import PackedMatrix
 from .registry import PACKINGS
 
-_SIGNED_BITS = {Levels.IQ4: 8, Levels.FP4: 5}  # that a table's levels need
+_SIGNED_BITS = {Levels.IQ4: 8, Levels.FP4: 5}  # the bits that a table's levels need as integers
 HALF_STEP = 2.0**-24  # every fp16 number is a multiple of it
 _LARGEST_MULTIPLE = 127
 
 
 def regrouped(codes: Codes, layout: Layout, columns: range, size: int) -> Codes:
-    """Those columns, in groups of `size` that each lie within one of the layout's. No units."""
+    """The given columns, without units, in groups of `size` that each lie within an old group."""
     groups = [column // layout.group_size for column in columns[::size]]
     offset = None if codes.offset is None else codes.offset[:, groups]
     return Codes(codes.values[:, columns.start : columns.stop], codes.scale[:, groups], offset)
 
 
 def with_common_levels(matrices: Sequence[PackedMatrix]) -> tuple[list[Codes], Levels, int] | None:
-    """Each one's codes, in the narrowest levels and bits that all of them fit."""
+    """Each matrix's codes, in the narrowest levels and bits that hold all of them."""
     if not all(matrix.packing in PACKINGS for matrix in matrices):
         return None
     pieces = [matrix.codes()[0] for matrix in matrices]
@@ -55,7 +55,10 @@ def _levels_of(matrix: PackedMatrix, codes: Codes) -> Levels:
 
 
 def _unsigned(codes: Codes, bits: int) -> Codes | None:
-    """A code times its scale is rounded before the offset is added, so it must need no rounding."""
+    """Signed codes as unsigned ones with an offset, or None if that would change a value.
+
+    `code * scale` is rounded before the offset is added, so that product must be exact.
+    """
     if codes.offset is not None:
         return codes
     scale, middle = codes.scale.float().contiguous(), 2 ** (bits - 1)
@@ -68,7 +71,7 @@ def _unsigned(codes: Codes, bits: int) -> Codes | None:
 def packed_alike(
     pieces: Sequence[tuple[Codes, Layout]], levels: Levels, kinds: Collection[Scales]
 ) -> list[PackedMatrix] | None:
-    """All in one scheme, with the smallest of those kinds of scales that is exact, or else fp32."""
+    """Pack all pieces in one scheme, with the smallest exact scales among `kinds`, or else fp32."""
     for scales in (Scales.POWERS, Scales.MULTIPLES, Scales.FLOAT16, Scales.FLOAT32):
         scheme, matrices = Scheme(levels, scales), []
         if scales not in (*kinds, Scales.FLOAT32) or scheme.packing not in SCHEMES:
@@ -83,7 +86,10 @@ def packed_alike(
 
 
 def exact_in(scheme: Scheme, codes: Codes, layout: Layout) -> Codes | None:
-    """The codes, which have that scheme's levels, with the units that it needs for their scales."""
+    """The codes with the units that `scheme` needs, or None if it cannot hold their scales.
+
+    The codes must have that scheme's levels already.
+    """
     if compact.obstacle(layout, scheme):
         return None
     if scheme.scales is Scales.FLOAT32:
@@ -124,17 +130,17 @@ def _are_multiples(numbers: Tensor, units: Tensor, layout: Layout) -> bool:
 
 
 def find_units(numbers: Tensor, layout: Layout) -> Tensor | None:
-    """The finest units of which these `[rows, groups, 1 or 2]` are multiples.
+    """The finest fp16 units of which the `[rows, groups, 1 or 2]` numbers are int8 multiples.
 
-    Quantizers give a span's largest scale about the largest multiple, so these are mostly theirs.
-    Numbers that are multiples of any fp16 units have these too.
+    A quantizer gives a span's largest scale about the largest multiple, so this mostly recovers its
+    own units. If any fp16 units fit the numbers, these do too.
     """
     steps = (_in_spans(numbers.cpu(), layout) / HALF_STEP).long()
     common = functools.reduce(torch.gcd, steps.unbind(-1)).abs()
     multiples = steps // common.clamp(min=1)[..., None]
     lowest, highest = multiples.aminmax(dim=-1)
     largest = torch.maximum(highest, -lowest)
-    # int8 has -128 and not 128, so a unit's sign makes room for one of them.
+    # int8 has -128 but not 128. A negative unit makes room for 128 in its place.
     room = (_LARGEST_MULTIPLE + (highest != -lowest)) // largest.clamp(min=1)
     if not room.all():
         return None

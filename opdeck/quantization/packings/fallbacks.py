@@ -1,7 +1,8 @@
-"""The packings that hold a compact matrix for a device with no kernel for it.
+"""Fallback packings, which hold a compact matrix on a device that has no kernel for its scheme.
 
-Each is named for its scheme and its container, as in "signed, float16 as tiles". Its parts are the
-container's, the `scales` and `units` that ops/linear/widened.py describes, and any for its columns.
+The codes are widened into a packing that the device does read, the container, as in "signed,
+float16 as tiles". The parts are the container's, then the `scales` and `units` that give the
+original bytes back (see ops/linear/widened.py), then any `order` or `divisor`.
 """
 
 from collections.abc import Callable
@@ -26,8 +27,8 @@ from .registry import COMPACT, PACKINGS, READERS, WITH_COLUMNS, Parts, Reader, w
 
 
 class Fallback(NamedTuple):
-    compact: str  # the packing that it stands for
-    container: str  # "tiles" or "planes" for a backend's kernels, and "prepared" for torch's own
+    compact: str  # the packing of the original matrix
+    container: str  # "tiles" or "planes" for a backend's kernels, "prepared" for torch's
 
     @property
     def packing(self) -> str:
@@ -49,7 +50,7 @@ class Fallback(NamedTuple):
             codes, wide = self._codes(fields, numbers, layout), self.container_layout(layout)
             return *PACKINGS[self.container].pack(codes, wide), *numbers
 
-        if self.scheme.levels in TABLES:  # now, since the first product may be in a graph's capture
+        if self.scheme.levels in TABLES:  # made now, as the first product may be in a graph capture
             lookups_for(self.scheme.levels, parts[0])
         return *_eagerly(pack, parts[:1]), *parts[1:]
 
@@ -100,15 +101,18 @@ class Fallback(NamedTuple):
                 return read_exactly(*args)
             return own.rows(*args[:-8], *args[-6:-4], *self.container_layout(layout))
 
-        # A graph joins the container's own calls.
+        # `linears` needs no wrapper, since a graph pass merges the container's own operator calls.
         return Reader(through(own.linear), read, own.linears, through(own.experts))
 
     def _is_doubled(self, layout: Layout) -> bool:
-        """Only int4 has offsets in the container. So wider codes go as two matrices, side by side."""
+        """Whether the codes are split into two int4 matrices, since only those have offsets."""
         return self.scheme.has_offset and layout.bits > 4
 
     def container_layout(self, layout: Layout) -> Layout:
-        """Signed codes with fp32 scales become int8, since an offset would round their values."""
+        """The layout of the widened codes.
+
+        Signed codes with fp32 scales become int8, since an int4 offset would round their values.
+        """
         if self._is_doubled(layout):
             return layout._replace(in_features=2 * layout.groups * layout.group_size, bits=4)
         is_signed = self.scheme.levels is Levels.SIGNED and self.scheme.scales is not Scales.FLOAT32
@@ -148,7 +152,7 @@ READERS.update({fallback.packing: fallback.reader() for fallback in _ALL})
 
 
 def fallback_on(device: torch.device, layout: Layout, compact: str) -> Fallback | None:
-    """How that device holds a matrix of that compact packing. None: as it is."""
+    """The fallback that `device` needs for a compact packing, or None if it has a kernel for it."""
     if reads_compact(linear := operators.LinearBuilder(target_for(device.type))):
         return None
     fallback = Fallback(compact, weight_packing(linear))
@@ -166,7 +170,10 @@ def _whole_groups(rows: Tensor, layout: Layout) -> Tensor:
 
 
 def _eagerly(function: Callable[..., Parts], parts: Parts) -> Parts:
-    """A lazy device would compile a program for each shape, and cannot view bytes as floats."""
+    """Run `function` on the CPU if the parts are on a lazy device.
+
+    Such a device would compile a program for each shape, and cannot view bytes as floats.
+    """
     device = parts[0].device
     if device.type == "cpu" or is_eager(device.type):
         return function(*parts)

@@ -1,4 +1,4 @@
-"""A packed matrix as plain data, without the tensor that stands for its values."""
+"""A packed matrix as plain data, without the tensor subclass around it."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -54,7 +54,7 @@ class PackedMatrix(NamedTuple):
         """`(count,)` for a stack, and empty for one matrix."""
         if self.packing in PREPARED:
             return tuple(self.parts[1].shape[:-3])
-        if fallback := FALLBACKS.get(self.packing):  # by its units
+        if fallback := FALLBACKS.get(self.packing):  # read from the shape of its units
             return tuple(self.parts[-1 - len(fallback.column_parts)].shape[:-3])
         is_flat = self.packing in ("rows", FLOAT) or self.packing in COMPACT
         return tuple(self.parts[0].shape[: -2 if is_flat else -3])
@@ -71,7 +71,7 @@ class PackedMatrix(NamedTuple):
 
     @property
     def compact_packing(self) -> str | None:
-        """If it is compact, the packing that `unprepared` gives."""
+        """The compact packing that `unprepared` gives, or None if the matrix is not compact."""
         if self.packing in FALLBACKS:
             return FALLBACKS[self.packing].compact
         return self.packing if self.packing in COMPACT else None
@@ -88,7 +88,7 @@ class PackedMatrix(NamedTuple):
         return PACKINGS[packing].unpack(*parts, layout), None
 
     def with_columns(self, part: str, numbers: Tensor) -> "PackedMatrix":
-        """A compact one, with an "order" or a "divisor" for its columns."""
+        """Add an "order" or a "divisor" for the columns of a compact matrix."""
         name = next(name for name, made in WITH_COLUMNS.items() if made == (self.packing, part))
         return PackedMatrix([*self.parts, numbers], name, self.layout)
 
@@ -99,7 +99,7 @@ class PackedMatrix(NamedTuple):
         return PackedMatrix(self.parts[:-1], WITH_COLUMNS[self.packing][0], self.layout)
 
     def pick(self, key: int | slice) -> "PackedMatrix":
-        """Some of a stack. It shares their memory."""
+        """Index a stack. The result shares its memory."""
         return self._replace(parts=[part[key] for part in self.parts])
 
     def rows(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -113,11 +113,11 @@ class PackedMatrix(NamedTuple):
         return self.map(lambda *parts: [read(*parts, every_row, dtype, *self.layout)])[0]
 
     def map(self, function: Callable[..., Parts]) -> Parts:
-        """Calls it on each matrix's parts, and stacks the results as the matrices are."""
+        """Call `function` on each matrix's parts, and stack the results if this is a stack."""
         return map_matrices(function, self.parts, is_stack=bool(self.stack))
 
     def to(self, device: torch.device, packing: str = "") -> "PackedMatrix":
-        """In that packing, or else the device's own. It shares the parts that need no change."""
+        """Move to `device`, in `packing` or else the device's own. Unchanged parts are shared."""
         if self.packing in PREPARED or self.packing in FALLBACKS:
             return self.unprepared().to(device, packing)
         is_devices_choice = self.packing in PACKINGS and self.packing not in SCHEMES
@@ -137,7 +137,7 @@ class PackedMatrix(NamedTuple):
         return PackedMatrix(parts, chosen, self.layout)
 
     def prepared_for(self, dtype: torch.dtype) -> "PackedMatrix":
-        """As a device with no kernel of ours best multiplies such inputs by it, or else itself."""
+        """Repack for inputs of `dtype`, if the device has no opdeck kernel for this packing."""
         if self.packing in PREPARED:
             return self if self.parts[2].dtype is dtype else self.unprepared().prepared_for(dtype)
         if fallback := FALLBACKS.get(self.packing):
@@ -162,7 +162,7 @@ class PackedMatrix(NamedTuple):
         return PackedMatrix(self.map(prepare), PREPARED[has_order], layout)
 
     def unprepared(self) -> "PackedMatrix":
-        """Undoes `prepared_for`. Only what this gives is sliced, moved or stored."""
+        """Undo `prepared_for`. A matrix is sliced, moved and stored only in this form."""
         if fallback := FALLBACKS.get(self.packing):
             tiles = self.map(lambda *parts: fallback.unpack(parts, self.layout))
             return PackedMatrix(tiles, fallback.compact, self.layout)
@@ -203,7 +203,7 @@ class PackedMatrix(NamedTuple):
 
 
 def scheme_of(packing: str) -> Scheme | None:
-    """That of a compact matrix's codes, however it is fallback."""
+    """The compact scheme of a packing, also of a fallback. None if it has none."""
     if packing in WITH_COLUMNS:
         return SCHEMES[WITH_COLUMNS[packing][0]]
     return FALLBACKS[packing].scheme if packing in FALLBACKS else SCHEMES.get(packing)

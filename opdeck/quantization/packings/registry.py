@@ -1,4 +1,4 @@
-"""The ways to store a quantized matrix, and which of them a device takes."""
+"""The tables of packings: how each is packed and unpacked, and which operators read it."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,18 +19,18 @@ Parts = Sequence[Tensor]  # the tensors that store one matrix, or a stack of mat
 
 
 class Reader(NamedTuple):
-    """What computes with a matrix's parts."""
+    """The operators that compute on a packing's parts."""
 
     linear: Callable[..., Tensor]  # (x, *parts, bias, *layout)
     rows: Callable[..., Tensor]  # (*parts, indices, dtype, *layout)
-    linears: Callable[..., Tensor] | None = None  # `linear` with lists, up to out_features
+    linears: Callable[..., Tensor] | None = None  # several `linear`s that share an input
     experts: Callable[..., Tensor] | None = None  # (x, *parts, choices, *layout)
 
 
 class Packing(NamedTuple):
-    """A matrix is stored as some tensors, its `parts`. Runs of 16 rows join along dimension 0."""
+    """How codes become parts, and back. Parts of whole 16-row tiles join along dimension 0."""
 
-    holds: Callable[[Codes, Layout], bool]  # without loss; it looks at dtypes, not at values
+    holds: Callable[[Codes, Layout], bool]  # losslessly, judged by dtypes and not by values
     pack: Callable[[Codes, Layout], tuple[Tensor, ...]]
     unpack: Callable[..., Codes]  # (*parts, layout)
 
@@ -46,7 +46,10 @@ def packing_for(device: torch.device, layout: Layout) -> str:
 def pack(
     codes: Codes, layout: Layout, device: torch.device, name: str = ""
 ) -> tuple[tuple[Tensor, ...], str]:
-    """The codes on `device`, in the named packing or its own, if that holds them."""
+    """Pack codes on `device`, and return the parts with the packing's name.
+
+    That is `name` or else the device's own packing, or "rows" if it cannot hold these codes.
+    """
     codes = Codes(*(part if part is None else part.to(device) for part in codes))  # type: ignore[arg-type]
     name = name or packing_for(device, layout)
     name = name if PACKINGS[name].holds(codes, layout) else "rows"
@@ -58,7 +61,7 @@ def _read_prepared(codes: Tensor, grid: Tensor, numbers: Tensor, *args: Any) -> 
 
 
 def _reordered(reader: Reader) -> Reader:
-    """For a matrix with one more part: its column i is the whole matrix's column `order[i]`."""
+    """A reader for one more part, `order`: column i of the codes is column `order[i]`."""
 
     def linear(x: Tensor, *args: Any) -> Tensor:
         *parts, order, bias = args[:-4]
@@ -153,8 +156,8 @@ READERS = {
 READERS["reordered"] = _reordered(READERS["tiles"])
 READERS["prepared, reordered"] = _reordered(READERS["prepared"])
 
-# A compact matrix may have a number for each column too. These give its packing and that part's
-# name. The divisors are AWQ's `act.scales`.
+# The compact packings with one more part, which has a number for each column. Each maps to the
+# packing without it, and to the part's name. The divisors are AWQ's `act.scales`.
 WITH_COLUMNS = {
     f"{name}, {kind}": (name, part)
     for name in SCHEMES

@@ -1,6 +1,7 @@
-"""Slices and joins packed matrices without rounding. None means that the codes cannot stay.
+"""Slices and concatenates packed matrices without rounding.
 
-Compact matrices are widened where their scheme cannot hold the result.
+A compact matrix is widened if its scheme cannot hold the result. A function returns None if no
+packing can, and the caller then falls back to floats.
 """
 
 import math
@@ -41,9 +42,9 @@ def take_rows(matrix: PackedMatrix, rows: range) -> PackedMatrix | None:
 
 
 def take_columns(matrix: PackedMatrix, columns: range) -> PackedMatrix | None:
-    """A slice that starts inside a group has smaller groups, which repeat that one's scale.
+    """Slice columns. A slice that starts inside a group gets smaller groups with the same scales.
 
-    One that starts inside a span of units and goes on beyond it has fp32 scales.
+    If it starts inside a span that shares a unit, and goes beyond that span, it gets fp32 scales.
     """
     if matrix.packing.endswith("divided"):
         divisor = _copied(matrix.parts[-1][..., columns.start : columns.stop])
@@ -94,6 +95,7 @@ def join(matrices: Sequence[PackedMatrix], dim: int) -> PackedMatrix | None:
 
 
 def try_stack(matrices: Sequence[PackedMatrix]) -> PackedMatrix | None:
+    """Stack matrices of one shape, after converting them to a common scheme if that is needed."""
     if matrices[0].stack or len({matrix.shape for matrix in matrices}) > 1:
         return None
     alike = _made_alike(matrices)
@@ -101,20 +103,25 @@ def try_stack(matrices: Sequence[PackedMatrix]) -> PackedMatrix | None:
 
 
 def stack(matrices: Sequence[PackedMatrix]) -> PackedMatrix:
-    """Of matrices in one layout and packing."""
+    """Stack matrices that have the same layout and packing."""
     parts = zip(*(matrix.parts for matrix in matrices), strict=True)
     return matrices[0]._replace(parts=[torch.stack(each) for each in parts])
 
 
 def _join_with_columns(matrices: Sequence[PackedMatrix], dim: int) -> PackedMatrix | None:
-    part, *others = {WITH_COLUMNS.get(each.packing, ("", ""))[1] for each in matrices}
-    first, *rest = numbers = [each.parts[-1] for each in matrices]
-    if others or not (all(map(first.equal, rest)) if dim == -2 else part == "divisor"):
+    """Rows join if their order or divisors are equal. Columns join only if they have divisors."""
+    part, *other_kinds = {WITH_COLUMNS.get(each.packing, ("", ""))[1] for each in matrices}
+    if other_kinds:
+        return None
+    by_column = [each.parts[-1] for each in matrices]
+    if dim == -2 and all(map(by_column[0].equal, by_column[1:])):
+        numbers = by_column[0].clone()
+    elif dim == -1 and part == "divisor":
+        numbers = torch.cat(by_column, -1)
+    else:
         return None
     joined = join([each.without_columns() for each in matrices], dim)
-    return joined and joined.with_columns(
-        part, first.clone() if dim == -2 else torch.cat(numbers, -1)
-    )
+    return None if joined is None else joined.with_columns(part, numbers)
 
 
 def _join_rows(given: Sequence[PackedMatrix]) -> PackedMatrix | None:
@@ -139,7 +146,7 @@ def _join_rows(given: Sequence[PackedMatrix]) -> PackedMatrix | None:
 
 
 def _join_columns(matrices: Sequence[PackedMatrix]) -> PackedMatrix | None:
-    """In groups so small that each has the scale of one piece."""
+    """Concatenate columns, in groups small enough that none spans two of the old groups."""
     *others, last = layouts = [matrix.layout for matrix in matrices]
     if len({layout.out_features for layout in layouts}) > 1:
         return None
@@ -178,7 +185,7 @@ def _join_compact_columns(matrices: Sequence[PackedMatrix], layout: Layout) -> P
 
 
 def _made_alike(matrices: Sequence[PackedMatrix]) -> Sequence[PackedMatrix] | None:
-    """So that they differ at most in their number of rows. Only compact ones are widened for it."""
+    """Convert matrices to a common scheme and group size. Only compact ones can be converted."""
     forms = {(m.packing, m.layout[2:], m.parts[-1].dtype, m.parts[-1].shape[-1]) for m in matrices}
     if len({(m.stack, m.layout.in_features) for m in matrices}) > 1:
         return None
@@ -188,7 +195,8 @@ def _made_alike(matrices: Sequence[PackedMatrix]) -> Sequence[PackedMatrix] | No
         return None
     sizes = [m.layout.group_size for m in matrices if m.layout.groups > 1]
     size = _compact_size(math.gcd(*sizes)) if sizes else matrices[0].layout.in_features
-    (count,) = (is_stack := matrices[0].stack) or (1,)
+    is_stack = bool(matrices[0].stack)
+    count = matrices[0].stack[0] if is_stack else 1
     singles = [m.pick(index) if is_stack else m for m in matrices for index in range(count)]
     if size is None or (common := with_common_levels(singles)) is None:
         return None
@@ -208,14 +216,14 @@ def _kinds_of_scales(matrices: Sequence[PackedMatrix]) -> set[Scales]:
 
 
 def _compact_size(size: int) -> int | None:
-    """The largest size of a compact matrix's groups that divides this one."""
+    """The largest group size that a compact scheme supports and that divides `size`."""
     if size % BLOCK == 0:
         return size
     return None if size % compact.HALF_BLOCK else compact.HALF_BLOCK
 
 
 def _start_of(column: int, layout: Layout, scheme: Scheme) -> int | None:
-    """The byte of a tile from which on it is a tile of its own, of that column and the rest."""
+    """The byte offset in a tile at which it can be split before `column`, or None if it cannot."""
     span = UNIT_COLUMNS if scheme.units else layout.blocks * BLOCK
     spans, rest = divmod(column, span)
     return None if rest else spans * compact.geometry_of(layout, scheme).span_bytes
@@ -234,7 +242,7 @@ def _in_groups(codes: Codes, layout: Layout, size: int) -> Codes:
 
 
 def _concatenated(pieces: Sequence[Codes], dim: int) -> Codes:
-    """It has units only if all pieces have as many kinds of them."""
+    """Concatenate codes. The units are kept only if all pieces have the same number of kinds."""
     values, scales, offsets, units = zip(*pieces, strict=True)
     offset = None if offsets[0] is None else torch.cat(offsets, dim)
     has_units = units[0] is not None and len({u if u is None else u.shape[-1] for u in units}) == 1

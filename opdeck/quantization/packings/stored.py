@@ -13,12 +13,12 @@ from .matrix import PackedMatrix
 
 
 def numbers_of(matrix: PackedMatrix) -> list[int]:
-    """Its layout, and then its scheme's levels and scales."""
+    """The integers that describe a compact matrix: its layout, then its levels and scales."""
     return [*matrix.layout, *map(int, SCHEMES[matrix.packing])]
 
 
 def described_by(numbers: Sequence[int]) -> tuple[Layout, Scheme]:
-    """Undoes `numbers_of`. It raises `ValueError` for numbers that no matrix has."""
+    """The inverse of `numbers_of`. It raises `ValueError` for numbers that describe no matrix."""
     if (scheme := NUMBERED.get(tuple(numbers[4:]))) is None:  # type: ignore[arg-type]
         raise ValueError(f"its format {list(numbers)} names no scheme that this opdeck knows")
     layout = checked_layout(numbers[:4])
@@ -41,6 +41,6 @@ def check_tiles(tiles: Tensor, shape: Sequence[int]) -> None:
 
 
 def compact_matrix(tiles: Tensor, layout: Layout, scheme: Scheme) -> PackedMatrix:
-    """Or a stack of them. It raises `ValueError` if the tiles do not fit."""
+    """Wrap the stored tiles of a matrix or a stack. It raises `ValueError` if they do not fit."""
     check_tiles(tiles, (*tiles.shape[:-2][:1], *compact.shape_of(layout, scheme)))
     return PackedMatrix([tiles.contiguous()], scheme.packing, layout)

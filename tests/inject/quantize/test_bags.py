@@ -49,6 +49,16 @@ def test_states_load_with_the_bag_quantized_or_in_float_as_released():
         assert other(INDICES[None]).equal(expected(INDICES[None]))
 
 
+def test_dequantizing_gives_a_trainable_bag_with_the_same_values():
+    quantized = opdeck.inject_model(model(0), quantize="int8")
+    values = quantized[0].weight.clone()
+    plain = opdeck.dequantize_model(quantized)
+    assert type(plain[0]) is nn.EmbeddingBag and plain[0].weight.equal(values)
+    assert plain.state_dict().keys() == model(0).state_dict().keys()
+    plain(INDICES[None]).sum().backward()
+    assert plain[0].weight.grad is not None
+
+
 def test_a_bag_that_cannot_be_quantized_leaves_the_model_as_it_was():
     bags = nn.ModuleList([nn.EmbeddingBag(5, 8), nn.EmbeddingBag(5, 8)])
     bags[1].weight.data[2, 3] = torch.inf

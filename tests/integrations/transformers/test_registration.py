@@ -34,7 +34,7 @@ def test_a_program_that_has_made_nothing_of_opdecks(tiny, saved, tmp_path):
     load(saved).save_pretrained(tmp_path / "shards", max_shard_size="30KB")
     run_python(
         """
-        import opdeck.integrations.transformers.loading.quantizer  # which is the first to import them
+        import opdeck.integrations.transformers.quantizer  # which is the first to import them
         import shutil, pytest, torch, opdeck
         from transformers import AutoModelForCausalLM, PreTrainedModel
 

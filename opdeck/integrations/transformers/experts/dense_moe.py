@@ -1,6 +1,7 @@
-"""Spares a moe such as Llama 4's the experts that a token did not choose.
+"""Skips the experts that a token did not choose, in a dense MoE block such as Llama 4's.
 
-Its own code hands every token to every expert, scaled by a score that is zero for all but a few.
+Its own code sends every token to every expert, scaled by a score that is zero for all but a few.
+That code still runs with gradients on, or if the router or the experts have a hook or an adapter.
 """
 
 import inspect
@@ -18,12 +19,12 @@ from opdeck.integrations.transformers.obstacles import has_active_hooks
 
 from .quantized import QuantizedExperts, expert_outputs, with_small_stacks
 
-_NAMES = {"router", "experts", "shared_expert", "repeat"}  # only what its code mentions is tried
+_NAMES = {"router", "experts", "shared_expert", "repeat"}  # only a `forward` with these is tried
 _TOKENS = 5
 
 
 def on_chosen_experts(kind: type[nn.Module]) -> dict[str, Callable[..., object]]:
-    """A `forward` for a class whose own may be such a moe's."""
+    """A sparse `forward` for the class, if its own may be that of a dense MoE block."""
     code = getattr(kind.forward, "__code__", None)
     if code is None or not _NAMES.issubset(code.co_names):
         return {}

@@ -1,4 +1,8 @@
-"""transformers' experts, on stacks of quantized matrices."""
+"""transformers' experts, on stacks of quantized matrices.
+
+They need a class of their own, since transformers chooses an experts implementation for a whole
+configuration and not for one module.
+"""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -20,15 +24,16 @@ _TRIAL_WIDTH = 2
 
 
 class QuantizedExperts(nn.Module):
-    """What injection turns a module that uses transformers' `ExpertsInterface` into, or Llama 4's.
+    """The class that quantized experts get: those that use `ExpertsInterface`, and Llama 4's.
 
-    It keeps that one's attributes. Its stacks are `[experts, out_features, in_features]`, and each
-    takes one grouped kernel call.
+    The module keeps its attributes. Its weights are `QuantizedWeight` stacks of shape `[experts,
+    out_features, in_features]`, and each takes one grouped kernel call. Only `inject_model` and the
+    loaders make one.
     """
 
     __module__ = "opdeck.integrations.transformers"  # its name in pickles
 
-    # For a module that does not say.
+    # Defaults for a module that does not set them.
     has_gate = True
     has_bias = False
     has_post_expert_norm = False
@@ -36,7 +41,7 @@ class QuantizedExperts(nn.Module):
 
     @property
     def is_transposed(self) -> bool:
-        """peft asks. Its adapters keep their shapes if the answer turns whenever the stacks do."""
+        """For peft. It flips when the stacks are transposed, so adapters keep their shapes."""
         return bool(vars(self).get("is_transposed")) != was_transposed(self)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
@@ -49,7 +54,14 @@ class QuantizedExperts(nn.Module):
         top_k_index: Tensor | None = None,
         top_k_weights: Tensor | None = None,
     ) -> Tensor:
-        """With no choices, each expert in turn takes an equal run of the rows, as in Llama 4."""
+        """Return the weighted sum of each token's chosen experts.
+
+        Args:
+            hidden_states: `[tokens, width]`.
+            top_k_index: `[tokens, k]`, the chosen experts. Without it, the rows are divided evenly
+                among the experts in order, as in Llama 4.
+            top_k_weights: `[tokens, k]`, the weight of each choice.
+        """
         if top_k_index is not None and top_k_weights is not None:
             each = expert_outputs(self, hidden_states.unsqueeze(1), top_k_index)
             return (each * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
@@ -76,7 +88,8 @@ def expert_outputs(experts: nn.Module, x: Tensor, choices: Tensor) -> Tensor:
 
     up, down = matrix_names(experts)
     y = project(x, up)
-    is_module = isinstance(getattr(experts, "act_fn", None), nn.Module)  # which sees to itself
+    # A module is batch-invariant by itself.
+    is_module = isinstance(getattr(experts, "act_fn", None), nn.Module)
     with nullcontext() if is_module else invariant_mode_for(y):
         y = _activate(experts, y)
     y = project(y, down)
@@ -107,7 +120,7 @@ def _by_float_class(experts: nn.Module, method: str, x: Tensor, *others: Tensor)
 
 
 def with_small_stacks(experts: nn.Module, random: Randn, count: int, width: int) -> nn.Module:
-    """For a trial: a copy with narrow gated experts in float, which have a row for each output."""
+    """A copy of the module for a trial, with narrow gated experts in float, as `[out, in]`."""
     probe = shallow_copy(experts)
     probe._parameters = {
         "gate_up_proj": nn.Parameter(random(count, 2 * _TRIAL_WIDTH, width) / width**0.5),

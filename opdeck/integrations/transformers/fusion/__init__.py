@@ -1,1 +1,1 @@
-"""Shorter forward passes for transformers' blocks, each checked against the block's own code."""
+"""Faster forward passes for transformers' blocks, each checked against the block's own code."""

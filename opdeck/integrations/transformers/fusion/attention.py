@@ -1,4 +1,13 @@
-"""Serves transformers' attention with our kernels, through its `AttentionInterface`."""
+"""Runs transformers' attention on opdeck's kernels, through its `AttentionInterface`.
+
+It serves any module whose code looks its function up there, if the implementation is "sdpa" or
+"eager". Off the CPU, the kernels take only one token at a time. The model's own function runs:
+
+- if it fails the trial in `attention_trial`, or is not library code;
+- with gradients, dropout, autocast or `output_attentions`;
+- under "eager" if the module has a forward hook, which may read the attention weights;
+- if the module's code compares the implementation's name, as GPT-2's does with "eager".
+"""
 
 import inspect
 import sys
@@ -45,7 +54,7 @@ def _lookup_in(code: CodeType, namespace: dict[str, Any]) -> _Lookup | None:
         return None
     functions = [name for name, value in named.items() if "eager" in name and callable(value)]
     eager = functions[0] if len(functions) == 1 else None
-    # Code that spells a name out does something else for it too, which ours would turn off.
+    # Code that compares the name has a special path for it, which another name would turn off.
     replaceable = frozenset(("sdpa", "eager") if eager else ("sdpa",)) - _strings(code.co_consts)
     return _Lookup(code, namespace, interfaces[0], eager, replaceable)
 
@@ -57,7 +66,7 @@ def _strings(constant: object) -> set[str]:
 
 
 class _Latest(threading.local):
-    """What this thread last gave our name to, for code that does not pass its own module on."""
+    """This thread's latest lookup, for code that does not pass its own module to attention."""
 
     lookup: _Lookup
     implementation: str
@@ -67,15 +76,16 @@ _latest = _Latest()
 
 
 class AttentionConfig:
-    """The model's configuration as one attention module sees it.
+    """A proxy for the model's configuration, as one attention module sees it.
 
-    It names our implementation in the place of "sdpa" or "eager", and only to the code that looks
-    the function up. Masks, `Trainer` and other models that share the configuration all go by the
+    It reports opdeck's implementation in place of "sdpa" or "eager", but only to the code that
+    looks the function up. Masks, `Trainer` and other models that share the configuration see the
     model's own name.
     """
 
     config: PreTrainedConfig
-    traced_attention: AttentionFunction | None = None  # for `attend_as`, while a block is traced
+    # Replaces `attend_as` while a block is traced.
+    traced_attention: AttentionFunction | None = None
     _lookup: _Lookup | None = None
 
     def __init__(self, config: PreTrainedConfig) -> None:
@@ -152,7 +162,7 @@ def attend_as(
     *more: Any,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """What the function gives that `lookup` would find under the model's own name."""
+    """Compute what the model's own attention function would, on a kernel if one takes the call."""
     config = cast(AttentionConfig, module.config)
     implementation = config.config._attn_implementation
     stock = lookup.function(implementation)
@@ -176,7 +186,7 @@ def attend_as(
 
 
 def _with_padding_as_eager(output: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    """A query that sees no key gets zeros from our kernels. Eager attention weighs all alike."""
+    """Give a fully masked query the mean of the values, as eager attention does, and not zeros."""
     may_read = mask.is_cpu and may_replay()
     if not (may_read or output.shape[1] == value.shape[2] > 1):
         return output  # for a step of a graph or on a device, whose tokens see themselves
@@ -222,7 +232,7 @@ def _on_kernel(
 
 
 class _LazyWeights(Tensor):
-    """Eager attention's second result. The stock function runs if anybody uses it, as few do."""
+    """Eager attention's weights, which the model's own function computes only if they are read."""
 
     _attend: Callable[[], tuple[Tensor, Tensor | None]]
 

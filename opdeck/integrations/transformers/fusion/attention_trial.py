@@ -18,7 +18,7 @@ _KEY_SIZE, _VALUE_SIZE, _TOKENS = 8, 6, 3
 
 
 class Call(NamedTuple):
-    """A kind of call. Of its options it has the names, with each value that is None or a bool."""
+    """The key of a trial. It has the options' names, and their values only if None or a bool."""
 
     function: AttentionFunction
     is_eager: bool
@@ -63,7 +63,7 @@ class _Unread:
 
 
 class _Module:
-    """All that a function may know of its module. Even `hasattr` fails for anything else."""
+    """The module that a trial passes. Reading any other attribute fails it, even by `hasattr`."""
 
     training, is_causal, head_dim = False, True, _KEY_SIZE
 

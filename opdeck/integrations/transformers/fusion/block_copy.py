@@ -1,4 +1,4 @@
-"""A copy of a block whose cache, attention and called layers are stand-ins."""
+"""The copy of a block that is traced, with placeholders for its KV cache and attention."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -55,7 +55,8 @@ class BlockCopy:
         attributes.update(vars(module), **vars(nn.Module().eval()))  # which has no hooks
         attributes.update(_parameters=dict(module._parameters), _buffers=dict(module._buffers))
         attributes.pop("forward", None)
-        # One on a module with children is a fused block's, or wraps the block that is copied.
+        # On a module with children, an instance `forward` is a fused block's or wraps the original,
+        # so the copy does not get it.
         forward = own_method(module, "forward")
         if isinstance(forward, FastPath) and forward.is_batch_invariant:
             attributes["forward"] = partial(_invariant_forward, weakref.ref(copied))
@@ -83,7 +84,7 @@ class BlockCopy:
 
 
 def _invariant_forward(copied: Callable[[], Any], /, *args: object, **kwargs: object) -> object:
-    """`copied` is a weak reference, since a cycle would keep the weights."""
+    """`copied` is a weak reference, since a reference cycle would keep the weights alive."""
     return invariant_forward(copied(), *args, **kwargs)
 
 
@@ -111,7 +112,7 @@ def _attend(
 
 
 def _digest(heads: Tensor) -> Tensor:
-    """`[batch, tokens, heads, 1]`. A wrong value or a wrong order changes it."""
+    """A `[batch, tokens, heads, 1]` checksum, which a wrong value or a wrong order changes."""
     _, count, _, size = heads.shape
     weights = torch.arange(count * size, device=heads.device).view(count, size).float().sin() / size
     return (heads.transpose(1, 2).float().contiguous() * weights).sum(3, True)

@@ -1,4 +1,4 @@
-"""The modules and tensors of a block, as its program is given them."""
+"""Collects the submodules and tensors of a block, which are the inputs of its fused program."""
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping
@@ -28,24 +28,26 @@ _BASE_MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_compiled_call_impl",
 
 
 class Parts:
-    """A block's descendants. It does not refer to the block, which owns it.
+    """A block's descendants. It holds no reference to the block, which owns it.
 
-    A program leaves out the calls of all but the `called` ones: linear layers with a hook, an
-    adapter or a float weight. It can call those only for the block's own result.
+    A program inlines all of them but the `called` ones: linear layers with a hook, an adapter or a
+    float weight. It can call those only as the block's last step.
     """
 
     def __init__(self, block: nn.Module) -> None:
         self.modules: list[nn.Module] = []
         self.called: set[nn.Module] = set()
         self._collected: list[Callable[[], bool]] = []
-        self._tables: list[tuple[Mapping[str, Tensor | None], bool]] = []  # and if a layer's
+        # With whether each belongs to a linear layer.
+        self._tables: list[tuple[Mapping[str, Tensor | None], bool]] = []
         self._settings: list[tuple[Mapping[str, object], list[object]]] = []
         self.is_fusable = self._add(block)
 
     def _add(self, module: nn.Module) -> bool:
         is_layer = isinstance(module, nn.Linear)
         self._tables += (module._parameters, is_layer), (module._buffers, False)
-        if type(config := vars(module).get("config")) is AttentionConfig:  # a guard stops at it
+        # A guard does not look inside it.
+        if type(config := vars(module).get("config")) is AttentionConfig:
             self._settings.append((settings := vars(config.config), list(settings.values())))
         for child in module._modules.values():
             if child is None:
@@ -80,7 +82,7 @@ class Parts:
         return any(is_collected() for is_collected in self._collected)
 
     def tensors(self) -> tuple[list[Tensor], Hashable] | None:
-        """The parameters' memory now, and what a program assumes of it. None if none can."""
+        """The tensors that a program reads, and a key of their formats. None if it cannot."""
         found: list[Tensor] = []
         forms: list[object] = []
         for table, is_layer in self._tables:
@@ -103,7 +105,7 @@ class Parts:
         return found, tuple(forms)
 
     def structure(self, block: nn.Module) -> Hashable:
-        """Equal for blocks whose code can tell them apart only by their tensors and positions."""
+        """A key that is equal for blocks which differ only in their tensors and layer index."""
         described = [_module(block, is_block=True)]
         for module in self.modules:
             described.append(type(module) if module in self.called else _module(module))
@@ -111,10 +113,9 @@ class Parts:
 
 
 def _runs_only_forward(module: nn.Module) -> bool:
-    """Whether a call of it runs only its `forward`, and a copy's would call the copy's children."""
-    if has_active_hooks(module) or not all(
-        map(is_backward_only, module._forward_pre_hooks.values())
-    ):
+    """Whether a call runs no hook or compiled code, and a copy would call its own children."""
+    pre_hooks = module._forward_pre_hooks.values()
+    if has_active_hooks(module) or not all(map(is_backward_only, pre_hooks)):
         return False
     forward = own_method(module, "forward")
     is_copied = forward is None or isinstance(forward, Method) or not module._modules
@@ -144,7 +145,7 @@ def _module(module: nn.Module, *owners: nn.Module, is_block: bool = False) -> ob
 
 
 def _described(owners: tuple[nn.Module, ...], value: object) -> object:
-    """Whoever keeps a description keeps the value too, in a guard. So an id stays its own."""
+    """A hashable description. An `id` in it is never reused, as a guard keeps the value alive."""
     if type(value) in PLAIN_DATA:
         return repr(value)
     described = partial(_described, owners)

@@ -15,14 +15,14 @@ from opdeck.inject.padding import Consumer, PaddingCheck, consumed_by, unpadded_
 from opdeck.integrations.transformers.obstacles import graph_obstacle
 from opdeck.nn.layers import is_quantized
 
-# Past so many tokens, Python's share of a pass is too small to spend memory on. A narrow model
-# does as little work on four times as many.
+# Beyond this many tokens, Python's overhead is too small a share of a forward pass to be worth a
+# graph's memory. A narrow model does as little work on four times as many.
 _MOST_IN_A_GRAPH, _MOST_IN_A_NARROW_GRAPH, _WIDEST_NARROW = 256, 1024, 384
 _GRAPH_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "pixel_values"}
 
 
 class Encode(GraphedMethod[PassGraph]):
-    """It skips the padding where a consumer allows that, or else runs a short pass as one graph."""
+    """Skips the padding if the output's consumer allows it, or runs a short input as one graph."""
 
     name = "forward"
 

@@ -1,8 +1,18 @@
 """Runs a quantized layer, or its attention or feed-forward block, as a fused program.
 
-Each call checks that the code which the program stands for is unchanged and that nothing would
-notice the difference, and otherwise runs the module's own code. The modules keep their classes,
-children and state dicts.
+At its first call, the block's own code is traced and goes through the graph passes. The result is a
+program for any batch size and length, which blocks of the same structure share. On the CPU it gives
+the same bits as the block's own code. Attention and the KV cache's `update` stay ordinary calls,
+and the modules keep their classes, children and state dicts.
+
+Each call checks that the traced code is unchanged, and that no hook would miss a call. Programs run
+only in evaluation mode with gradients off, and not under autocast, `torch.compile`, `torch.func` or
+a user's `TorchFunctionMode`. These blocks always run their own code:
+
+- subclasses and remote code, experts, hybrids' mixers, cross-attention and latent attention;
+- code that branches on a length or a value, computes with a mask or positions, or keeps state;
+- a block with a hook, an adapter or a float linear layer anywhere but in its last linear layer;
+- a block whose weights are on a device without opdeck's kernels.
 """
 
 from collections.abc import Hashable
@@ -30,17 +40,17 @@ from .block_copy import BlockCopy
 from .block_parts import Parts
 
 _MOST_PROGRAMS = 16  # of one block
-# A block may change at each call, as when a hook keeps its output on it, and a program costs as
-# much as many calls. So after a few changes in a row, only one call in so many tries again.
+# A block may change at each call, as when a hook stores its output on it, and tracing costs as much
+# as many calls. So after a few changes in a row, it is retraced only now and then.
 _MOST_CHANGES_IN_A_ROW, _CALLS_BETWEEN_TRIES = 2, 100
 _CLASSES_OF_ARGUMENTS = {type(None), bool, tuple, StandIn, TensorStandIn}
 
-# Most of a model's layers differ only in weights, and share each while any of them holds it.
+# Layers that differ only in their weights share a program, which lives while one of them holds it.
 _programs: WeakValueDictionary[Hashable, BlockProgram] = WeakValueDictionary()
 
 
 class _Programs:
-    """Those of a block, while it stays as it is."""
+    """The programs of one block, which are valid while the block is unchanged."""
 
     def __init__(self, block: nn.Module) -> None:
         self.parts = Parts(block)
@@ -49,7 +59,7 @@ class _Programs:
 
     @property
     def has_guard(self) -> bool:
-        """It has none before its first program is tried."""
+        """False until the first program has been traced."""
         return self._guard is not None
 
     def holds(self, block: nn.Module) -> bool:
@@ -60,12 +70,13 @@ class _Programs:
         self, block: nn.Module, signature: Signature, tensors: list[Tensor], forms: Hashable
     ) -> BlockProgram | None:
         if (program := self._by_call.get((signature, forms))) is None:
-            # A trial waits for the device. A graph's own passes fuse what it captures.
+            # Tracing synchronizes, which a graph capture forbids. The graph's own passes fuse the
+            # block.
             is_capturing = target_for(signature.device.type).is_capturing()
             if is_capturing or len(self._by_call) >= _MOST_PROGRAMS:
                 return None
             with unrecorded():
-                if not self.parts.is_same(Parts(block)):  # in a part that no trial has come to
+                if not self.parts.is_same(Parts(block)):  # it changed where no guard looks yet
                     self._guard = None
                     return None
                 program = _shared_program(block, self.parts, signature, tensors, forms)
@@ -100,14 +111,14 @@ class FusedBlock(FastPath):
     _changes_in_a_row = 0
 
     def applies(self) -> bool:
-        """To a module of linear layers, norms and activations, but not to a stack of layers."""
+        """Whether it has only linear layers, norms and activations, and is not a list of layers."""
         layers = 0
         for part in self.module.modules():
             if isinstance(part, nn.Linear):
                 layers += is_quantized(part)
-            elif isinstance(part, nn.ModuleList) or any(
-                p.dim() > 1 for p in part.parameters(False)
-            ):
+                continue
+            has_matrix = any(p.dim() > 1 for p in part.parameters(recurse=False))
+            if has_matrix or isinstance(part, nn.ModuleList):
                 return False
         return layers > 1
 
@@ -156,7 +167,7 @@ class FusedBlock(FastPath):
 
 
 class BatchInvariantBlock(FusedBlock):
-    """For a decoder's block that has a gate of its own."""
+    """For a decoder's block whose own code has a gate that must be made batch-invariant."""
 
     is_batch_invariant = True
 
@@ -167,7 +178,7 @@ class BatchInvariantBlock(FusedBlock):
 def _attend_unpadded(
     unpadded: Unpadded, /, *args: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """Only attention needs the tokens in their places."""
+    """Restore the padded layout around attention, the only step that needs it."""
     heads = [unpadded.unpack(each[0].transpose(0, 1)).transpose(1, 2) for each in args[2:5]]
     given: list[Any] = [*args[:2], *heads, unpadded.mask, *args[6:]]
     output, weights = attend_as(*given, **options)

@@ -12,10 +12,15 @@ from . import replacements
 
 @dataclass(frozen=True)
 class Hook:
-    """`parameters` are those of the hooked code, and `for_gradient` the operators of training.
+    """One kernel hook, and the op that serves it.
 
-    - `pointwise`: the input's width means nothing, so one trial serves all.
-    - `is_one_kernel`: the code is one kernel of torch's, which ours outruns only on the CPU.
+    Attributes:
+        parameters: The parameter names of the hooked code.
+        for_gradient: The operators that need a kernel when gradients are on.
+        candidates: The replacements to try, in order.
+        pointwise: The input's width does not matter, so one trial serves all widths.
+        is_one_kernel: The hooked code is a single torch kernel, which opdeck's beats only on the
+            CPU.
     """
 
     parameters: tuple[str, ...]

@@ -61,7 +61,11 @@ _FORWARDS = {layer.forward for layer in _LAYERS.values()}
 
 @dataclass(frozen=True)
 class KernelRepository:
-    """opdeck's layer for the hook of that name, for a mapping of the `kernels` package."""
+    """opdeck's layer for one hook, to put in a mapping of the `kernels` package.
+
+    Args:
+        layer_name: The hook's name, such as `"RMSNorm"`. `opdeck.kernelize` lists them.
+    """
 
     layer_name: str
     _rotary: ClassVar[Forward] = _LAYERS[ROTARY].forward
@@ -71,6 +75,7 @@ class KernelRepository:
             raise ValueError(f"opdeck serves the hooks {', '.join(HOOKS)}, not {self.layer_name!r}")
 
     def load(self) -> type[nn.Module]:
+        """Return the layer's class. The `kernels` package calls this."""
         return _LAYERS[self.layer_name]
 
 
@@ -80,11 +85,15 @@ KernelRepository._rotary.__qualname__ = "KernelRepository._rotary"
 
 
 def kernel_mapping() -> dict[str, dict[str, KernelRepository]]:
-    """opdeck's layers for every mode and device, for `kernels.use_kernel_mapping`."""
+    """Return opdeck's layers for every hook, mode and device, for `kernels.use_kernel_mapping`.
+
+    `kernels.kernelize` refuses a device type that it does not know. Pass it `device="cpu"` then,
+    since opdeck's layers follow the device of each call.
+    """
     names = [name for name in HOOKS if name != ROTARY or has_functions_of_its_own()]
     mapping = {name: dict.fromkeys(DEVICE_TYPES, KernelRepository(name)) for name in names}
     # The package checks a layer's signature once, against the first class that it meets, and raises
-    # if they differ. That must not be somebody's subclass, for which our layer would step aside.
+    # if they differ. Let it meet a matching class first, and not a user's subclass.
     firsts = [type(name, (_LAYERS[name],), {"kernel_layer_name": name})() for name in names]
     apply_mapping(nn.ModuleList(firsts), mapping)
     return mapping
@@ -98,7 +107,7 @@ def apply_mapping(module: nn.Module, mapping: dict[str, dict[str, KernelReposito
 
 @functools.cache
 def has_functions_of_its_own() -> bool:
-    """Whether a model has. In earlier releases of `kernels`, all models share a hooked function."""
+    """Whether each model has its own hooked functions. Earlier releases of `kernels` share them."""
     kernels = kernels_package()
     function = kernels.use_kernel_forward_from_hub(ROTARY)(lambda: None)
     owner = kernels.use_kernelized_func(function)(type("Owner", (nn.Module,), {}))()
@@ -111,7 +120,7 @@ def is_our_forward(method: object) -> bool:
 
 @contextlib.contextmanager
 def without_our_forwards(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """For a block that may swap the modules' classes. The others get their forwards back."""
+    """Remove opdeck's forwards for the block, and restore them on modules that keep their class."""
     taken = []
     for module in modules:
         method = vars(module).get("forward")
@@ -123,7 +132,8 @@ def without_our_forwards(modules: Iterable[nn.Module]) -> Iterator[None]:
         yield
     finally:
         for module, kind, attributes in taken:
-            # A subclass of ours serves only inference, so a hook's layer still has work to do.
+            # An `OnKernels` subclass serves only inference, so the hook is still needed for
+            # training.
             is_kernel = is_our_forward(attributes.get("forward"))
             if type(module) is kind or (is_kernel and isinstance(module, kind)):
                 vars(module).update(attributes)

@@ -25,8 +25,29 @@ Model = TypeVar("Model", bound=nn.Module)
 def kernelize(model: Model) -> Model:
     """Put opdeck's ops behind the kernel hooks of `model`, in place, and return it.
 
-    They serve inference and training, on whichever device the model is later called. A module runs
-    its own code wherever that gives something else. `kernel_report` says what ran.
+    They serve inference and training, on whichever device the model is later called. No class,
+    weight or state dict changes. It needs the `kernels` extra, and downloads nothing.
+
+    - `RMSNorm`, `RMSNormZeroCentered` and `RMSNormGated` run the operator `norm`, or `norm_forward`
+      and `norm_backward` in training.
+    - `rotary_pos_emb` runs `rotate`, for heads that rotate their two halves as Llama's do. With
+      transformers 5.17 all models share that function, so it is left alone.
+    - `NewGELU` and `FastGELU` run `bias_activation`. So does `GeluTanh` on the CPU, from 32,768
+      values.
+
+    The first time that a kind of call is met, a copy of the module runs beside the op, and their
+    values, gradients, dtypes and strides must agree. A module runs its own code:
+
+    - if they disagree, or if its `forward` is patched or overridden in a subclass;
+    - on a device that has no kernel for the op;
+    - in a decoding step of fewer than 32,768 values on the CPU, where the op would be slower;
+    - for float64 and tensor subclasses, and in `nn.DataParallel`'s replicas of a norm;
+    - under `torch.compile`, `torch.export`, `torch.jit.trace`, `torch.func` or a
+      `TorchFunctionMode`.
+
+    Pass the whole model, since transformers sets its hooks again at each `train()` and `eval()`. It
+    works before or after `inject_model`. A deep copy stays kernelized. Call it again after
+    unpickling, or after `copy.copy` of a hooked module. `kernel_report` says what ran.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"kernelize takes a torch.nn.Module, not {type(model).__name__}")
@@ -84,9 +105,11 @@ def _with_our_layers(config: transformers.KernelConfig | None) -> transformers.K
 
 
 class KernelConfig(transformers.KernelConfig):
-    """For `from_pretrained(..., use_kernels=True, kernel_config=KernelConfig())`.
+    """Does what `kernelize` does, in `from_pretrained(..., use_kernels=True, kernel_config=...)`.
 
-    The hooks that opdeck does not serve get transformers' defaults if `inherit_mapping`.
+    Args:
+        inherit_mapping: Whether the hooks that opdeck does not serve get transformers' default
+            kernels, which it fetches from the hub.
     """
 
     __module__ = KernelRepository.__module__
@@ -95,7 +118,8 @@ class KernelConfig(transformers.KernelConfig):
         super().__init__(inherit_mapping=inherit_mapping)
 
     def create_compatible_mapping(self, model: nn.Module, compile: bool = False) -> None:
-        # This one stays empty, so that it can load another model: the loader reads only Hub names.
+        # This object stays empty, so that it can load another model: the loader accepts only hub
+        # names.
         model.kernel_config = _with_our_layers(self)
         _prepare_for_replicas(model)
 
@@ -111,7 +135,7 @@ def needs_direct_call(model: transformers.PreTrainedModel, config: object) -> bo
 
 
 def hooked_modules(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
-    """Each with its owner: itself, or for a hooked function the module that calls it."""
+    """Yield each hooked module and its owner, which for a hooked function is its caller."""
     for module in model.modules():
         if hasattr(type(module), "kernel_layer_name"):
             yield module, module
@@ -129,7 +153,7 @@ def instance_forward(module: nn.Module) -> object:
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
-    """Whether one is set on the module that is neither its class's nor a kernel's."""
+    """Whether the instance has a `forward` that is neither its class's nor a kernel's."""
     method = instance_forward(module)
     if method is None or is_our_forward(method) or is_class_forward(method, module):
         return False

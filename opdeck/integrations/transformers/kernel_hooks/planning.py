@@ -31,7 +31,7 @@ last_calls: WeakKeyDictionary[nn.Module, Call | str] = WeakKeyDictionary()
 def on_our_op(
     name: str, module: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Results | None:
-    """None where the module's own code must run."""
+    """Run the call on opdeck's op, or return None if the module's own code must run."""
     hook = HOOKS[name]
     x = args[0] if args else kwargs.get(hook.parameters[0])
     if not isinstance(x, Tensor) or x.is_meta:
@@ -43,7 +43,8 @@ def on_our_op(
     call = describe(name, module, args, kwargs, x.device.type, pointwise=hook.pointwise)
     needed = hook.for_gradient if call.needs_grad else (hook.operator.name,)
     is_served = all(has_kernel(hook.builder, operator, call.device_type) for operator in needed)
-    if isinstance(plan := _plan_for(call, x.device) if is_served else _NO_KERNEL, str):
+    plan = _plan_for(call, x.device) if is_served else _NO_KERNEL
+    if isinstance(plan, str):
         last_calls[module] = plan
         return None
     results = plan.replacement(hook.operator, module, plan.forms, *args, **kwargs)
@@ -65,7 +66,7 @@ def _fallback_reason(hook: Hook, module: nn.Module, x: Tensor) -> str | None:
 
 
 def _would_slow_decoding(x: Tensor) -> bool:
-    """Other small calls take our op, so that a small test runs what the real model will."""
+    """Only decoding falls back for its size, so that a small test runs what a real model will."""
     is_one_token = not torch.is_grad_enabled() and 1 in x.shape[1:-1]
     return is_one_token and x.is_cpu and x.numel() < FEWEST_ON_HOST
 

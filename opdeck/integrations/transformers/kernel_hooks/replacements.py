@@ -1,7 +1,7 @@
-"""What opdeck can compute in place of a hooked module's code.
+"""The computations that can replace a hooked module's code.
 
-A replacement takes the operator to run, the module, the form of each result, and then the call's own
-arguments. It gives None for arguments that the operator cannot take.
+A replacement takes the operator to run, the module, the format of each result, and then the call's
+own arguments. It returns None for arguments that the operator cannot take.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ _GELU_TANH = KINDS.index("gelu_tanh")
 
 
 class ResultFormat(NamedTuple):
-    """What later code can notice of a result, beside its values."""
+    """The dtype and memory layout of the module's own result, which a replacement must match."""
 
     dtype: torch.dtype
     transposed: bool  # its second and third dimensions are swapped in memory, as heads often are
@@ -40,7 +40,7 @@ Replacement = Callable[..., Results | None]
 
 
 def _in_form(form: ResultFormat, operator: Run, x: Tensor, *tables: Tensor) -> Tensor:
-    """Operators give contiguous results in the dtype of `x`."""
+    """Run the operator, whose result is contiguous and in the dtype of `x`, to give that format."""
     if x.dtype is not form.dtype:
         x = x.to(torch.promote_types(x.dtype, form.dtype))
     if form.transposed:
@@ -54,7 +54,8 @@ def _normalized(run: Run, module: Norm, form: ResultFormat, x: Tensor, weight: T
     eps = module.variance_epsilon if "variance_epsilon" in module.__dict__ else module.eps
 
     def normalize(rows: Tensor) -> Tensor:
-        # Our gradient keeps the input. Where a module's own does not, a caller may write to it.
+        # The operator saves its input for the backward pass. If the module's own code does not, a
+        # caller may overwrite that input.
         needs_grad = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
         module_keeps_input = x.dtype is torch.float32 and x.requires_grad
         if needs_grad and rows.dtype is x.dtype and not module_keeps_input:
@@ -121,7 +122,7 @@ def _rotate_with_gradient(run: Run, x: Tensor, cos: Tensor, sin: Tensor) -> Tens
 
 
 class _Rotation(torch.autograd.Function):
-    """The tables are constants here, so unlike the operator's own gradient it need not keep `x`."""
+    """Treats the tables as constants, so unlike the operator it need not save `x`."""
 
     @staticmethod
     def forward(ctx: FunctionCtx, run: Run, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -18,7 +18,11 @@ from .planning import last_calls
 
 
 def kernel_report(model: nn.Module) -> str:
-    """A table of the model's hooks, with what each ran at its last call outside `torch.compile`."""
+    """Return a table of the model's kernel hooks, and of what each ran at its last call.
+
+    A row names the op and its kernel, or says why the module ran its own code. Calls under
+    `torch.compile` are not recorded.
+    """
     kernels_package()
     rows: Counter[tuple[str, str, str]] = Counter()
     for module, owner in hooked_modules(model):

@@ -1,4 +1,4 @@
-"""Runs a hooked module's own code beside our replacements, since a hook's name proves nothing."""
+"""Compares a hooked module's own code with each replacement, since a hook's name proves nothing."""
 
 import contextlib
 from collections.abc import Callable
@@ -24,7 +24,7 @@ from .replacements import Replacement, ResultFormat, Results
 
 trust("transformers", "kernels")
 
-# The small ones show where an epsilon stands, and the large ones show clamps.
+# The small scales reveal where an epsilon is added, and the large ones reveal clamps.
 _SCALES = (1.0, 1e-3, 1e-6, 30.0, 1e4)
 
 
@@ -44,7 +44,7 @@ class _Outcome(NamedTuple):
 
 
 def find_replacement(call: Call, device: torch.device) -> tuple[Plan | str, Guard]:
-    """A plan or the reason for none, which stands while the guard on the module's code holds."""
+    """A plan, or the reason that there is none. Either is valid while the returned guard holds."""
     found: list[Plan | str] = ["its code reads something that a trial cannot have"]
     verdicts: list[Verdict] = []
 
@@ -68,9 +68,9 @@ def find_replacement(call: Call, device: torch.device) -> tuple[Plan | str, Guar
 
 
 def _has_users_own_hook(call: Call) -> bool:
-    """Whoever puts a hook on a class of their own says that a kernel may skip its code.
+    """Whether a user put the hook on a class of their own, and so allows a kernel to replace it.
 
-    That does not go for a subclass, or for a patch to a library's class.
+    That is not so for a subclass of a hooked class, or for a patch to a library's class.
     """
     return "kernel_layer_name" in vars(call.kind) and not is_library_name(call.kind.__module__)
 
@@ -139,7 +139,7 @@ def _run(code: Callable[..., Results], call: Call, trial: _Trial) -> _Outcome:
 
 
 def _autocast_results(call: Call) -> Results:
-    """Each device casts other operators. Fake tensors tell which without disturbing a capture."""
+    """The results under the device's autocast, on fake tensors so as not to disturb a capture."""
 
     def make(spec: TensorSpec) -> Tensor:
         values = torch.empty(spec.trial_shape, dtype=spec.dtype, device=call.device_type)

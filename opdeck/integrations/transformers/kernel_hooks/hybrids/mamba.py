@@ -35,7 +35,7 @@ def _mamba2_prompt(
     dt_limit: tuple[float, float],
     return_final_states: bool,
 ) -> Scanned:
-    """Stock's result is float32, but a step's has the input's dtype, and a token must get one."""
+    """Returns the input's dtype as a step does, and not float32, so prefill and decoding agree."""
     batch, _, *by_head = hidden_states.shape
     state = hidden_states.new_zeros(batch, *by_head, B.shape[-1], dtype=torch.float32)
     if initial_states is not None:
@@ -65,7 +65,7 @@ def _mamba2_step(
     dt_softplus: bool,
     z: Tensor | None,
 ) -> Tensor | None:
-    """The models expand what each head has over its channels, and here that is undone."""
+    """The models expand each head's parameters over its channels, which this undoes."""
     expanded = [(dt, 2), (A, 1), (A, 2), (D, 1), (dt_bias, 1)]
     if not (
         all(t is None or _is_expanded(t, dim) for t, dim in expanded) and state.is_contiguous()
@@ -102,7 +102,7 @@ def _mamba_prompt(
     use_mambapy: bool,  # these two choose among stock's ways to the same result
     use_associative_scan: bool,
 ) -> Scanned:
-    """Tokens are last in the shapes of all its tensors."""
+    """The token dimension is the last one in all of its tensors."""
     dtype = reduce(torch.promote_types, (t.dtype for t in tensors_in((hidden_states, D, z))))
     state = hidden_states.new_zeros(len(hidden_states), *A.shape, dtype=torch.float32)
     try:

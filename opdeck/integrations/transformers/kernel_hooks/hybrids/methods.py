@@ -79,9 +79,9 @@ def _method(kind: type[nn.Module], name: str) -> Function:
 
 
 class _Rebinding:
-    """A copy of a method that calls our substitutes, directly or through its file's helpers.
+    """A copy of a method that calls the substitutes, directly or through its file's helpers.
 
-    `function` is None if it would call none. It stands while `guard` holds.
+    `function` is None if it would call none of them. It is valid while `guard` holds.
     """
 
     def __init__(self, kind: type[nn.Module], name: str) -> None:
@@ -148,5 +148,5 @@ def _has_kernel(hook: nn.Module) -> bool:
 
 
 def _has_other_kernel(module: nn.Module) -> bool:
-    """Whether the user has had `kernels` put one behind a function of this module's."""
+    """Whether the user has installed a `kernels` kernel for one of this module's functions."""
     return any(map(_has_kernel, vars(module).get("_kernel_funcs", {}).values()))

@@ -1,4 +1,4 @@
-"""Stands in for one function of a modeling file, in the calls for which that is shown right."""
+"""Replaces one function of a modeling file, in the calls for which a trial shows that it may."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -24,12 +24,16 @@ _SILENT = SimpleNamespace(warning_once=lambda *_: None)
 
 @dataclass(frozen=True)
 class Substitute:
-    """`function` computes what the modeling files' function of that `name` does, on `operator`.
+    """An implementation, on one of opdeck's operators, of a function that modeling files define.
 
-    It gets by keyword those of the arguments that it names. For a call that it cannot take, it
-    changes nothing and gives None. `trials` yields calls on which the two must agree, in their
-    results and in what they write. Their results' strides may differ. With `narrows_result`, the
-    first result has the dtype of `hidden_states`, as it has from the model's own GPU kernel.
+    Attributes:
+        name: The function's name in the modeling files.
+        function: It is passed, by keyword, those arguments that its signature names. For a call
+            that it cannot take, it changes nothing and returns None.
+        trials: Yields calls on which the two functions must agree, in their results and in what
+            they write. The results' strides may differ.
+        narrows_result: The first result has the dtype of `hidden_states`, as it has from the
+            model's own GPU kernel.
     """
 
     name: str
@@ -41,7 +45,7 @@ class Substitute:
 
 
 class CheckedSubstitute:
-    """A substitute for one modeling file's function, which takes that function's calls."""
+    """A substitute that is bound to one modeling file's function, and checked against it."""
 
     def __init__(self, substitute: Substitute, stock: FunctionType) -> None:
         self._substitute, self._stock = substitute, stock
@@ -54,7 +58,7 @@ class CheckedSubstitute:
         self._verdicts: dict[str, tuple[Verdict, set[object]]] = {}  # by device type
 
     def __call__(self, *args: object, **kwargs: object) -> object | None:
-        """None where the model's own function must run."""
+        """Return the results, or None if the model's own function must run."""
         arguments = dict(zip(self._positions, args, strict=False), **kwargs)
         device = _device_of(tensors_in(arguments))
         if device is None or len(arguments) != len(args) + len(kwargs):
@@ -78,7 +82,7 @@ class CheckedSubstitute:
         )
 
     def _verdict_for(self, device: torch.device) -> tuple[Verdict, set[object]]:
-        """It comes with the names_read of the code that ran, which can read no other option."""
+        """The trial's verdict, and the names in the code that ran. It can read no other option."""
         known = self._verdicts.get(device.type)
         if known is None or not known[0].guard.holds():
             verdict = Verdict(lambda recording: self._agrees(device, recording))
@@ -89,7 +93,7 @@ class CheckedSubstitute:
         return known
 
     def _agrees(self, device: torch.device, recording: Recording) -> bool:
-        """Where another package has a kernel for this device, that runs here, and is foreign."""
+        """Run the trials. They fail if another package's kernel serves this device."""
         stock = self._stock
         if hasattr(stock, "__wrapped__"):  # transformers' wrapper would log that it is slow
             stock = rebuilt(stock, {"logger": _SILENT})

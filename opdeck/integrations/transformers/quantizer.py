@@ -13,15 +13,16 @@ from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 
 from opdeck._utils.patching import Feature, require_feature
-from opdeck.integrations.transformers.attachment import attach, has_quantized_weights
-from opdeck.integrations.transformers.config import METHOD, QuantizationConfig
-from opdeck.integrations.transformers.release import registering, using_internals
+
+from .attachment import attach, has_quantized_weights
+from .config import METHOD, QuantizationConfig
+from .release import registering, using_internals
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
     from transformers.core_model_loading import ConversionOps, WeightConverter, WeightTransform
 
-    from .loader import DeviceMap, Loader
+    from .loading.loader import DeviceMap, Loader
 
 # If transformers renamed one of these, it would pass our method over in silence.
 _LOADING_HOOKS = (
@@ -35,7 +36,7 @@ _LOADING_HOOKS = (
 
 
 class OpdeckQuantizer(HfQuantizer):
-    """Hands each step to a loader, which it drops at the end: the model keeps the quantizer."""
+    """Delegates each hook to a loader. The model keeps the quantizer, so the loader is dropped."""
 
     is_trainable = is_qat_trainable = is_compileable = True
     quantization_config: QuantizationConfig
@@ -62,7 +63,7 @@ class OpdeckQuantizer(HfQuantizer):
 
     def update_attn_implementation(self, config: "PreTrainedConfig") -> "PreTrainedConfig":
         """The one hook that sees the configuration before a model is built from it."""
-        from opdeck.integrations.transformers.folders.limits import check_sizes
+        from .folders.limits import check_sizes
 
         self._config_source = str(config.name_or_path)
         if self.pre_quantized:
@@ -73,8 +74,8 @@ class OpdeckQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: "PreTrainedModel", **kwargs: Any) -> None:
         with using_internals("quantizer"):
-            from .from_float import FromFloat
-            from .from_quantized import FromQuantized
+            from .loading.from_float import FromFloat
+            from .loading.from_quantized import FromQuantized
 
         # The caller may have passed another folder's configuration on purpose.
         is_own_config = self._config_source in ("", model.config.name_or_path)
@@ -133,7 +134,7 @@ class OpdeckQuantizer(HfQuantizer):
         return True
 
     def get_state_dict_and_metadata(self, model: "PreTrainedModel") -> tuple[None, dict[str, str]]:
-        """Only a call that went round our `save_pretrained` gets here, and would lose the codes."""
+        """Refuse a call that bypassed the patched `save_pretrained`: it would lose the codes."""
         if has_quantized_weights(model) and not getattr(model, "_hf_peft_config_loaded", False):
             require_feature(Feature.SAVING)
             raise RuntimeError(
@@ -144,9 +145,11 @@ class OpdeckQuantizer(HfQuantizer):
 
 
 def _claim_saved_folders() -> None:
-    """Our folders go by compressed-tensors' name, under which nothing more can be registered.
+    """Route the folders that opdeck saved to opdeck's configuration class.
 
-    So its entry gets a subclass that picks them out. Any other folder gets the stock class.
+    They are saved under compressed-tensors' name, so that they also open without opdeck. That name
+    is taken in the registry, so its entry gets a subclass, which hands all other folders to the
+    original.
     """
     stock = auto.AUTO_QUANTIZATION_CONFIG_MAPPING["compressed-tensors"]
 
