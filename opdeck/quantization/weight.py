@@ -94,8 +94,9 @@ class QuantizedWeight(PackedTensor):
 
     - `weight.copy_(values)` and `weight.data = values` quantize floats in the weight's scheme, for
       every module that shares it. `stack[i].copy_(values)` changes one matrix. A NaN or an infinity
-      raises `ValueError`, and a scheme with `order` or `divisor` takes no floats. Given a weight of
-      another scheme, `copy_` requantizes its values, and `.data =` takes over its scheme.
+      raises `ValueError`. Only the schemes of `from_float`, and compact ones without an `order` or
+      a `divisor`, take floats. Given a weight of another scheme, `copy_` requantizes its values,
+      and `.data =` takes over its scheme.
     - `torch.distributed.broadcast` sends the codes, so `DistributedDataParallel` works. A rank
       whose weight has another compact scheme raises.
     - `add_`, `weight[0] = 0`, `out=`, `nn.init` and writes through other views raise. On a
@@ -188,7 +189,7 @@ class QuantizedWeight(PackedTensor):
             bits: 8 gives each group an fp32 scale, from its largest magnitude. 4 gives it a bf16
                 scale and offset, which are searched for the least weighted squared error.
             group_size: The number of columns that share a scale. The default is the whole row for 8
-                bits, and 32 for 4 bits. Groups are stored in blocks of 32, so other multiples waste
+                bits, and 32 for 4 bits. Groups are stored in blocks of 32, so other sizes waste
                 space.
 
         Raises:

@@ -24,7 +24,7 @@ def check_samples(calibration: Sample | Iterable[Sample], quantize: str | None) 
     if quantize is None:
         raise ValueError("calibration needs quantize='int8' or 'int4'")
     if isinstance(calibration, (Tensor, Mapping, str)) or not isinstance(calibration, Iterable):
-        calibration = [calibration]  # type: ignore[assignment]
+        calibration = [calibration]
     samples: list[Sample] = list(calibration)  # type: ignore[arg-type]
     if not samples:
         raise ValueError("calibration holds no sample")
