@@ -1,4 +1,4 @@
-"""One recorded call of an operator, of which a graph is made."""
+"""One recorded call of an operator. A graph is a list of them."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -7,6 +7,11 @@ import torch
 
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, without_autocast
+
+# These hand a tensor's values to Python without going through the dispatcher.
+UNDISPATCHED_READS = frozenset({torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__})
+# The operators of these namespaces read and write only the tensors that their schemas declare.
+KNOWN_NAMESPACES = ("aten", "opdeck")
 
 
 class Step(NamedTuple):

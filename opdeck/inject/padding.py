@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from opdeck.graphs.guards.verdict import Recording, Verdict
+from opdeck.graphs.guards.check import GuardedCheck, Recording
 from opdeck.parallel.shards.state import group_of
 
 _LEAST_SKIPPED, _LEAST_SKIPPED_SHARE = 16, 1 / 8
@@ -66,7 +66,7 @@ class PaddingCheck:
     """Caches whether a consumer runs only library code, and ignores the padding's values."""
 
     def __init__(self) -> None:
-        self._verdict: Verdict | None = None
+        self._verdict: GuardedCheck | None = None
 
     def passes(self, consumer: Consumer, vocab_size: int) -> bool:
         verdict = self._verdict
@@ -74,7 +74,7 @@ class PaddingCheck:
             if not _can_be_tried(consumer.model):
                 return False
             experiment = functools.partial(_ignores_padding, consumer, vocab_size)
-            verdict = self._verdict = Verdict(experiment, consumer.model)
+            verdict = self._verdict = GuardedCheck(experiment, consumer.model)
         return verdict.passed
 
 

@@ -17,23 +17,23 @@ from torch import Tensor, UntypedStorage
 
 from opdeck._utils.schemas import written_arguments
 from opdeck._utils.torch_internals import OpOverload
-from opdeck.graphs.step import Step
+from opdeck.graphs.step import KNOWN_NAMESPACES, Step
 
 from .values import Buffer, Node, PythonCall, Value, has_plain_memory, mapped, values_in
 
-# Their operators touch no tensor but as their schemas say.
-_KNOWN_NAMESPACES = ("aten", "opdeck")
-
 
 class Dataflow:
-    """It empties the list of steps, to see which of their results anything else holds."""
+    """A graph for the passes to edit.
+
+    It empties `steps`, to find out which of their results anything else still refers to.
+    """
 
     def __init__(self, steps: list[Step], device: torch.device) -> None:
         self.device = device
         self.tensors: dict[Value, Tensor] = {}  # those that are older than the graph
         self._buffers: dict[int, Buffer] = {}
         self._made: list[tuple[Buffer, weakref.ref[UntypedStorage]]] = []
-        self._places: list[Node | None] = [None] * len(steps)
+        self._nodes: list[Node | None] = [None] * len(steps)
         self._is_plain = True
         for at in range(len(steps)):
             self._put(self._lift(steps[at]), at)
@@ -55,7 +55,7 @@ class Dataflow:
 
     def __iter__(self) -> Iterator[Node]:
         """A pass may edit the graph meanwhile."""
-        return filter(None, self._places)
+        return filter(None, self._nodes)
 
     def calls(self, *operators: OpOverload) -> Iterator[Node]:
         return (node for node in self if node.operator in operators and not node.is_barrier)
@@ -75,7 +75,7 @@ class Dataflow:
         return node if is_whole else None
 
     def is_unchanged(self, value: Value, first: int, second: int) -> bool:
-        """Whether a step at either of these places would read the same in it."""
+        """Whether steps at these two indices would read the same data in the value."""
         low, high = sorted((first, second))
         buffer = value.buffer
         if buffer.maker is not None and buffer.maker.at >= low:
@@ -90,9 +90,10 @@ class Dataflow:
     def fuse(
         self, parts: Sequence[Node], operator: OpOverload, args: list[Any], *outputs: Value
     ) -> bool:
-        """Puts one call in the place of `parts`, unless anything could tell. It says if it did.
+        """Replaces `parts` by one call, unless that could change a result. Returns whether it did.
 
-        The call reads only what the parts read, and its outputs lie in buffers that they made.
+        The call must read only what the parts read, and its outputs must lie in buffers that they
+        made.
         """
         if any(value.buffer.maker in parts for value in values_in(args)):
             return False
@@ -119,13 +120,13 @@ class Dataflow:
         return False
 
     def replace(self, parts: Sequence[Node], node: Node, at: int) -> None:
-        """With no check. `at` is the place of one of the parts."""
+        """Replaces `parts` by the node, with no check. `at` is the index of one of the parts."""
         for part in parts:
             self.remove(part)
         self._put(node, at)
 
     def remove(self, node: Node) -> None:
-        self._places[node.at] = None
+        self._nodes[node.at] = None
         for value in node.reads:
             value.buffer.readers.remove(node)
         for value in node.writes:
@@ -135,7 +136,7 @@ class Dataflow:
                 value.buffer.maker = None
 
     def redirect(self, buffer: Buffer, moved: Callable[[Value], Value]) -> None:
-        """With no check, has those that use the buffer use `moved(value)` for each value in it."""
+        """Has every user of the buffer use `moved(value)` for each value in it, with no check."""
 
         def new(value: Value) -> Value:
             return moved(value) if value.buffer is buffer else value
@@ -148,7 +149,7 @@ class Dataflow:
             self._put(node, node.at)
 
     def _put(self, node: Node, at: int) -> None:
-        node.at, self._places[at] = at, node
+        node.at, self._nodes[at] = at, node
         node.reads = values_in((node.args, node.kwargs))
         node.writes = []
         if not isinstance(node.operator, PythonCall):
@@ -166,7 +167,7 @@ class Dataflow:
             value.buffer.writers.append(node)
 
     def _lift(self, step: Step) -> Node:
-        self._is_plain = step.operator.namespace in _KNOWN_NAMESPACES
+        self._is_plain = step.operator.namespace in KNOWN_NAMESPACES
         args, kwargs = mapped(step[1:3], Tensor, self._argument)
         outputs = mapped(step.outputs, Tensor, self._result)
         return Node(step.operator, args, kwargs, outputs, is_barrier=not self._is_plain)

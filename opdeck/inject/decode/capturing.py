@@ -1,4 +1,4 @@
-"""Captures one decoding step, and keeps it only if it gives what the model's own step gives."""
+"""Examines and captures one decoding step, and keeps the graph only if its logits are right."""
 
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
@@ -13,63 +13,100 @@ from opdeck.graphs.cache import GraphCache
 from opdeck.graphs.capture import CaptureError, capture_errors, require_close, require_same
 from opdeck.graphs.capture_state import device_capture_lock
 from opdeck.graphs.garbage import collecting_no_garbage
+from opdeck.graphs.guards.check import Recording
 from opdeck.graphs.guards.trace import Trace
 
 from .step_graphs import StepGraphs, Together
 
+# Reasons for a fallback, as `execution_path` gives them.
+MODE_IS_ACTIVE = "autocast, a mode or a global hook is active"
+MODEL_CHANGED = "it changed while decoding"
+OTHER_RANK_HAS_NO_GRAPH = "another rank's model gets no graph"
 
-class Step(Protocol):
+
+class CapturableStep(Protocol):
     key: Hashable
     tokens: Tensor
 
     def peek(self, model: nn.Module) -> Tensor:
-        """The logits of the model's own step, which leaves its state as it is."""
+        """The logits of the model's own step, without changing the KV cache or other state."""
+
+
+def examine_step(
+    model: nn.Module,
+    key: Hashable,
+    take_step: Callable[[Recording], Tensor],
+    trace: Trace,
+    cache: GraphCache[Any],
+    current_cache: Callable[[], GraphCache[Any]],
+) -> tuple[Tensor, str | None]:
+    """Takes one eager step, and returns its logits and any reason that it shows against a graph.
+
+    A capture needs two such steps before it. The first is recorded in `trace`, which tells the
+    guard what to watch. The second must leave all of that unchanged. `take_step(recording)` runs
+    the code that a graph would replace within `with recording():`.
+
+    `cache` is the model's graph cache before the step. A first step may change the model, so its
+    trace goes to whichever `current_cache` returns afterwards.
+    """
+    if cache.is_traced(key):
+        with cache.verifying(model, key):
+            logits = take_step(nullcontext)
+        return logits, None if cache.is_verified(key) else cache.reason(key)
+    logits = take_step(trace.recording)
+    current_cache().add_trace(model, key, trace)
+    return logits, None if trace.unsupported is None else f"it runs {trace.unsupported}"
 
 
 def capture_step(
     model: nn.Module,
-    request: Step,
+    request: CapturableStep,
     count: int,
     load_decoder: Callable[[], StepGraphs],
     cache: GraphCache[Any],
     is_sharded: bool,
     together: Together = nullcontext,
 ) -> Tensor:
-    """The step's logits, from a new graph. `load_decoder` gives one that has taken the request.
+    """Captures a step of `count` tokens, and returns its logits from the new graph.
 
-    `together` goes around each pass, which one rank must not begin if another has failed before.
+    Those must equal the logits of the same step run eagerly, bit for bit. On the CPU they must also
+    equal those on the model's own cache, and elsewhere be close to them.
+
+    `load_decoder` returns the decoder to capture into, with the request loaded. `together` goes
+    around each forward pass, which no rank may begin if another has failed before.
     """
-    # So many objects last until it ends that the collector would walk the whole process for them.
+    # A capture keeps so many objects alive that they would trigger full garbage collections.
     with collecting_no_garbage(), cache.undoing_changes(), capture_errors():
-        put_generator_back = _generator_checkpoint(request.tokens.device)
+        restore_generator = _generator_checkpoint(request.tokens.device)
         # One rank cannot stop alone, since the others would wait for it.
         with together(), nullcontext() if is_sharded else cache.on_traced_lines():
             own_logits = request.peek(model)
         decoder = load_decoder()
-        watch = decoder.new_watch(count)
+        tracer = decoder.new_tracer(count)
         try:
-            # On a cache of fixed size it also runs what the model's own steps reach only later.
-            with together(), (trace := Trace(takes_outside_code=True)).recording():
-                eager_logits = decoder.step_eagerly(model, count, watch)
+            # On a preallocated cache it may run code that the eager steps have not reached.
+            with together(), (trace := Trace(allows_user_code=True)).recording():
+                eager_logits = decoder.step_eagerly(model, count, tracer)
         finally:
-            if watch.has_drawn:
-                put_generator_back()
+            if tracer.has_drawn:
+                restore_generator()
         cache.add_trace(model, request.key, trace)
-        cache.note_read(model, watch.inputs)
-        logits = decoder.capture(model, count, watch, together)
-    # Only now, since every rank must take all of the steps above.
-    if trace.foreign is not None:
-        raise CaptureError(f"it runs {trace.foreign}")
+        cache.note_read(model, tracer.inputs)
+        logits = decoder.capture(model, count, tracer, together)
+    # These checks come last, since every rank must take all of the passes above.
+    if trace.unsupported is not None:
+        raise CaptureError(f"it runs {trace.unsupported}")
     if difference := cache.difference(model):
         raise CaptureError(f"its capture changed {difference}")
     require_same(logits, eager_logits, "the same step's, run eagerly")
     # Off the CPU, attention over a padded cache sums in another order than the model's own.
-    (require_same if logits.is_cpu else require_close)(logits, own_logits, "the model's")
+    compare = require_same if logits.is_cpu else require_close
+    compare(logits, own_logits, "the model's")
     return logits
 
 
 def _generator_checkpoint(device: torch.device) -> Callable[[], None]:
-    """The result takes back the random numbers that were drawn since."""
+    """Returns a function that restores the random generator's present state."""
     accelerator = accelerator_for(device.type)
     assert accelerator is not None
     with device_capture_lock:

@@ -10,7 +10,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.module_copies import shallow_copy
+from opdeck._utils.objects.module_copies import shallow_copy
 from opdeck._utils.tensors import Randn
 from opdeck.inject.batch_invariant.products import invariant_mode_for
 from opdeck.nn.layer_state import require_quantized
