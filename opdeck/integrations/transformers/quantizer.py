@@ -36,7 +36,7 @@ _LOADING_HOOKS = (
 
 
 class OpdeckQuantizer(HfQuantizer):
-    """Hands each step to a loader, which it drops at the end: the model keeps the quantizer."""
+    """Delegates each hook to a loader. The model keeps the quantizer, so the loader is dropped."""
 
     is_trainable = is_qat_trainable = is_compileable = True
     quantization_config: QuantizationConfig
@@ -134,7 +134,7 @@ class OpdeckQuantizer(HfQuantizer):
         return True
 
     def get_state_dict_and_metadata(self, model: "PreTrainedModel") -> tuple[None, dict[str, str]]:
-        """Only a call that went round our `save_pretrained` gets here, and would lose the codes."""
+        """Refuse a call that bypassed the patched `save_pretrained`: it would lose the codes."""
         if has_quantized_weights(model) and not getattr(model, "_hf_peft_config_loaded", False):
             require_feature(Feature.SAVING)
             raise RuntimeError(
@@ -145,9 +145,11 @@ class OpdeckQuantizer(HfQuantizer):
 
 
 def _claim_saved_folders() -> None:
-    """Our folders go by compressed-tensors' name, under which nothing more can be registered.
+    """Route the folders that opdeck saved to opdeck's configuration class.
 
-    So its entry gets a subclass that picks them out. Any other folder gets the stock class.
+    They are saved under compressed-tensors' name, so that they also open without opdeck. That name
+    is taken in the registry, so its entry gets a subclass, which hands all other folders to the
+    original.
     """
     stock = auto.AUTO_QUANTIZATION_CONFIG_MAPPING["compressed-tensors"]
 

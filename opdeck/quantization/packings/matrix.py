@@ -1,4 +1,4 @@
-"""A packed matrix as plain data, without the tensor that stands for its values."""
+"""A packed matrix as plain data, without the tensor subclass around it."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,10 +12,8 @@ from opdeck.ops.linear.packings import compact, packed_products
 from opdeck.ops.linear.packings.layout import TILED_SCHEMES, Codes, Layout, from_tiles, to_tiles
 from opdeck.ops.linear.packings.schemes import SCHEMES, Scheme
 
-from .holders import HELD, held_on
-from .registry import COMPACT, PACKINGS, READERS, WITH_COLUMNS, pack, packing_for
-
-Parts = Sequence[Tensor]
+from .fallbacks import FALLBACKS, fallback_on
+from .registry import COMPACT, PACKINGS, READERS, WITH_COLUMNS, Parts, pack, packing_for
 
 FLOAT = "float"  # not a packing of codes: the one part has the values themselves
 PREPARED = ("prepared", "prepared, reordered")
@@ -56,8 +54,8 @@ class PackedMatrix(NamedTuple):
         """`(count,)` for a stack, and empty for one matrix."""
         if self.packing in PREPARED:
             return tuple(self.parts[1].shape[:-3])
-        if held := HELD.get(self.packing):  # by its units
-            return tuple(self.parts[-1 - len(held.column_parts)].shape[:-3])
+        if fallback := FALLBACKS.get(self.packing):  # read from the shape of its units
+            return tuple(self.parts[-1 - len(fallback.column_parts)].shape[:-3])
         is_flat = self.packing in ("rows", FLOAT) or self.packing in COMPACT
         return tuple(self.parts[0].shape[: -2 if is_flat else -3])
 
@@ -73,9 +71,9 @@ class PackedMatrix(NamedTuple):
 
     @property
     def compact_packing(self) -> str | None:
-        """If it is compact, the packing that `unprepared` gives."""
-        if self.packing in HELD:
-            return HELD[self.packing].compact
+        """The compact packing that `unprepared` gives, or None if the matrix is not compact."""
+        if self.packing in FALLBACKS:
+            return FALLBACKS[self.packing].compact
         return self.packing if self.packing in COMPACT else None
 
     def codes(self) -> tuple[Codes, Tensor | None]:
@@ -90,7 +88,7 @@ class PackedMatrix(NamedTuple):
         return PACKINGS[packing].unpack(*parts, layout), None
 
     def with_columns(self, part: str, numbers: Tensor) -> "PackedMatrix":
-        """A compact one, with an "order" or a "divisor" for its columns."""
+        """Add an "order" or a "divisor" for the columns of a compact matrix."""
         name = next(name for name, made in WITH_COLUMNS.items() if made == (self.packing, part))
         return PackedMatrix([*self.parts, numbers], name, self.layout)
 
@@ -101,7 +99,7 @@ class PackedMatrix(NamedTuple):
         return PackedMatrix(self.parts[:-1], WITH_COLUMNS[self.packing][0], self.layout)
 
     def pick(self, key: int | slice) -> "PackedMatrix":
-        """Some of a stack. It shares their memory."""
+        """Index a stack. The result shares its memory."""
         return self._replace(parts=[part[key] for part in self.parts])
 
     def rows(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -115,12 +113,12 @@ class PackedMatrix(NamedTuple):
         return self.map(lambda *parts: [read(*parts, every_row, dtype, *self.layout)])[0]
 
     def map(self, function: Callable[..., Parts]) -> Parts:
-        """Calls it on each matrix's parts, and stacks the results as the matrices are."""
+        """Call `function` on each matrix's parts, and stack the results if this is a stack."""
         return map_matrices(function, self.parts, is_stack=bool(self.stack))
 
     def to(self, device: torch.device, packing: str = "") -> "PackedMatrix":
-        """In that packing, or else the device's own. It shares the parts that need no change."""
-        if self.packing in PREPARED or self.packing in HELD:
+        """Move to `device`, in `packing` or else the device's own. Unchanged parts are shared."""
+        if self.packing in PREPARED or self.packing in FALLBACKS:
             return self.unprepared().to(device, packing)
         is_devices_choice = self.packing in PACKINGS and self.packing not in SCHEMES
         can_repack = is_devices_choice and "meta" not in (device.type, self.device.type)
@@ -139,14 +137,14 @@ class PackedMatrix(NamedTuple):
         return PackedMatrix(parts, chosen, self.layout)
 
     def prepared_for(self, dtype: torch.dtype) -> "PackedMatrix":
-        """As a device with no kernel of ours best multiplies such inputs by it, or else itself."""
+        """Repack for inputs of `dtype`, if the device has no opdeck kernel for this packing."""
         if self.packing in PREPARED:
             return self if self.parts[2].dtype is dtype else self.unprepared().prepared_for(dtype)
-        if held := HELD.get(self.packing):
-            is_ready = held.holder != "prepared" or self.parts[1].dtype is dtype
+        if fallback := FALLBACKS.get(self.packing):
+            is_ready = fallback.container != "prepared" or self.parts[1].dtype is dtype
             return self if is_ready else self.unprepared().prepared_for(dtype)
         if self.packing in COMPACT:
-            return self._held(dtype)
+            return self._in_fallback(dtype)
         if not self._can_be_prepared():
             return self
         layout, has_order = self.layout, self.packing == "reordered"
@@ -164,10 +162,10 @@ class PackedMatrix(NamedTuple):
         return PackedMatrix(self.map(prepare), PREPARED[has_order], layout)
 
     def unprepared(self) -> "PackedMatrix":
-        """Undoes `prepared_for`. Only what this gives is sliced, moved or stored."""
-        if held := HELD.get(self.packing):
-            tiles = self.map(lambda *parts: held.unpack(parts, self.layout))
-            return PackedMatrix(tiles, held.compact, self.layout)
+        """Undo `prepared_for`. A matrix is sliced, moved and stored only in this form."""
+        if fallback := FALLBACKS.get(self.packing):
+            tiles = self.map(lambda *parts: fallback.unpack(parts, self.layout))
+            return PackedMatrix(tiles, fallback.compact, self.layout)
         if self.packing not in PREPARED:
             return self
         layout, has_order = self.layout, self.packing != "prepared"
@@ -180,17 +178,19 @@ class PackedMatrix(NamedTuple):
 
         return PackedMatrix(self.map(restore), "reordered" if has_order else "rows", layout)
 
-    def _held(self, dtype: torch.dtype) -> "PackedMatrix":
+    def _in_fallback(self, dtype: torch.dtype) -> "PackedMatrix":
         layout, form = self.layout, None
-        held = held_on(self.device, layout, self.packing) if has_values(self.parts[0]) else None
-        if held is None:
+        fallback = (
+            fallback_on(self.device, layout, self.packing) if has_values(self.parts[0]) else None
+        )
+        if fallback is None:
             return self
-        if held.holder == "prepared":
-            form = widened.form_for(layout, held.scheme, self.device, dtype)
+        if fallback.container == "prepared":
+            form = widened.form_for(layout, fallback.scheme, self.device, dtype)
             if form is None and self.device.type == "cpu":
                 return self
-        parts = self.map(lambda *parts: held.pack(parts, form, dtype, layout))
-        return PackedMatrix(parts, held.packing, layout)
+        parts = self.map(lambda *parts: fallback.pack(parts, form, dtype, layout))
+        return PackedMatrix(parts, fallback.packing, layout)
 
     def _can_be_prepared(self) -> bool:
         if self.packing not in ("rows", "reordered") or not has_values(self.parts[0]):
@@ -203,10 +203,10 @@ class PackedMatrix(NamedTuple):
 
 
 def scheme_of(packing: str) -> Scheme | None:
-    """That of a compact matrix's codes, however it is held."""
+    """The compact scheme of a packing, also of a fallback. None if it has none."""
     if packing in WITH_COLUMNS:
         return SCHEMES[WITH_COLUMNS[packing][0]]
-    return HELD[packing].scheme if packing in HELD else SCHEMES.get(packing)
+    return FALLBACKS[packing].scheme if packing in FALLBACKS else SCHEMES.get(packing)
 
 
 def map_matrices(function: Callable[..., Parts], parts: Parts, *, is_stack: bool) -> Parts:

@@ -1,7 +1,7 @@
-"""What opdeck can compute in place of a hooked module's code.
+"""The computations that can replace a hooked module's code.
 
-A formula takes the operator to run, the module, the form of each result, and then the call's own
-arguments. It gives None for arguments that the operator cannot take.
+A replacement takes the operator to run, the module, the format of each result, and then the call's
+own arguments. It returns None for arguments that the operator cannot take.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,8 +18,8 @@ from opdeck.ops.activation.reference import KINDS
 _GELU_TANH = KINDS.index("gelu_tanh")
 
 
-class Form(NamedTuple):
-    """What later code can notice of a result, beside its values."""
+class ResultFormat(NamedTuple):
+    """The dtype and memory layout of the module's own result, which a replacement must match."""
 
     dtype: torch.dtype
     transposed: bool  # its second and third dimensions are swapped in memory, as heads often are
@@ -34,13 +34,13 @@ class Norm(Protocol):
 
 
 Run = Callable[..., Tensor]
-Forms = Sequence[Form]
+ResultFormats = Sequence[ResultFormat]
 Results = Tensor | tuple[Tensor, ...]
-Formula = Callable[..., Results | None]
+Replacement = Callable[..., Results | None]
 
 
-def _in_form(form: Form, operator: Run, x: Tensor, *tables: Tensor) -> Tensor:
-    """Operators give contiguous results in the dtype of `x`."""
+def _in_form(form: ResultFormat, operator: Run, x: Tensor, *tables: Tensor) -> Tensor:
+    """Run the operator, whose result is contiguous and in the dtype of `x`, to give that format."""
     if x.dtype is not form.dtype:
         x = x.to(torch.promote_types(x.dtype, form.dtype))
     if form.transposed:
@@ -50,11 +50,12 @@ def _in_form(form: Form, operator: Run, x: Tensor, *tables: Tensor) -> Tensor:
     return y if y.dtype is form.dtype else y.to(form.dtype)
 
 
-def _normalized(run: Run, module: Norm, form: Form, x: Tensor, weight: Tensor) -> Tensor:
+def _normalized(run: Run, module: Norm, form: ResultFormat, x: Tensor, weight: Tensor) -> Tensor:
     eps = module.variance_epsilon if "variance_epsilon" in module.__dict__ else module.eps
 
     def normalize(rows: Tensor) -> Tensor:
-        # Our gradient keeps the input. Where a module's own does not, a caller may write to it.
+        # The operator saves its input for the backward pass. If the module's own code does not, a
+        # caller may overwrite that input.
         needs_grad = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
         module_keeps_input = x.dtype is torch.float32 and x.requires_grad
         if needs_grad and rows.dtype is x.dtype and not module_keeps_input:
@@ -64,18 +65,25 @@ def _normalized(run: Run, module: Norm, form: Form, x: Tensor, weight: Tensor) -
     return _in_form(form, normalize, x)
 
 
-def rms_norm(run: Run, module: Norm, forms: Forms, hidden_states: Tensor) -> Tensor:
+def rms_norm(run: Run, module: Norm, forms: ResultFormats, hidden_states: Tensor) -> Tensor:
     return _normalized(run, module, forms[0], hidden_states, module.weight)
 
 
-def zero_centered_norm(run: Run, module: Norm, forms: Forms, hidden_states: Tensor) -> Tensor:
+def zero_centered_norm(
+    run: Run, module: Norm, forms: ResultFormats, hidden_states: Tensor
+) -> Tensor:
     return _normalized(run, module, forms[0], hidden_states, 1 + module.weight.float())
 
 
 def _gated_norm(
-    activation: Run, run: Run, module: Norm, forms: Forms, hidden_states: Tensor, gate: Tensor
+    activation: Run,
+    run: Run,
+    module: Norm,
+    forms: ResultFormats,
+    hidden_states: Tensor,
+    gate: Tensor,
 ) -> Tensor:
-    unrounded = Form(torch.float32, forms[0].transposed)
+    unrounded = ResultFormat(torch.float32, forms[0].transposed)
     normed = _normalized(run, module, unrounded, hidden_states, module.weight)
     return (normed * activation(gate.float())).to(forms[0].dtype)
 
@@ -87,7 +95,7 @@ sigmoid_gated_norm = partial(_gated_norm, torch.sigmoid)
 def rotary(
     run: Run,
     module: nn.Module,
-    forms: Forms,
+    forms: ResultFormats,
     q: Tensor,
     k: Tensor,
     cos: Tensor,
@@ -114,7 +122,7 @@ def _rotate_with_gradient(run: Run, x: Tensor, cos: Tensor, sin: Tensor) -> Tens
 
 
 class _Rotation(torch.autograd.Function):
-    """The tables are constants here, so unlike the operator's own gradient it need not keep `x`."""
+    """Treats the tables as constants, so unlike the operator it need not save `x`."""
 
     @staticmethod
     def forward(ctx: FunctionCtx, run: Run, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -129,7 +137,7 @@ class _Rotation(torch.autograd.Function):
         return None, ctx.run(grad, cos, backwards), None, None  # type: ignore[attr-defined]
 
 
-def tanh_gelu(run: Run, module: nn.Module, forms: Forms, input: Tensor) -> Tensor:
+def tanh_gelu(run: Run, module: nn.Module, forms: ResultFormats, input: Tensor) -> Tensor:
     return _in_form(forms[0], partial(_TanhGelu.apply, run), input)
 
 
