@@ -22,6 +22,7 @@ from opdeck.parallel.parallelize import ParallelConfig
 from .embedder import Embedder
 from .options import COMPLETION_QUEUE, EMBEDDING_QUEUE, Options
 from .text import Grammars, Prompts, Tools
+from .text.vocabulary import vocabulary_of
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
@@ -41,6 +42,8 @@ class Language:
     grammars: Grammars
     tools: Tools
     end_tokens: list[int]
+    stop_strings: list[str]  # those of the model's generation_config
+    stop_token_ids: frozenset[int]  # the special tokens in them, which must be decoded to match
 
 
 @dataclass(frozen=True)
@@ -151,7 +154,23 @@ def _language(
     grammars = Grammars(tokenizer, vocabulary, end_tokens)
     with contextlib.suppress(ValueError):  # a request that needs a grammar is told why it has none
         grammars.json_object()  # the first one builds tables, which would pause every client
-    return Language(tokenizer, Prompts(tokenizer), grammars, Tools(tokenizer, grammars), end_tokens)
+    stop_strings = _stop_strings(defaults)
+    return Language(
+        tokenizer=tokenizer,
+        prompts=Prompts(tokenizer),
+        grammars=grammars,
+        tools=Tools(tokenizer, grammars),
+        end_tokens=end_tokens,
+        stop_strings=stop_strings,
+        stop_token_ids=frozenset(vocabulary_of(tokenizer).control_ids_in("\n".join(stop_strings))),
+    )
+
+
+def _stop_strings(defaults: GenerationConfig) -> list[str]:
+    stated = defaults.stop_strings or []
+    if isinstance(stated, str):
+        return [stated]
+    return [text for text in stated if text]
 
 
 def _open_encoder(source: Source, recipe: Recipe, options: Options) -> Encoder:

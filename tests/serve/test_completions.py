@@ -166,6 +166,26 @@ def test_a_stop_string_ends_the_text_and_the_work(server, stream):
     assert stream or answer.usage.completion_tokens == full.index(stop) + 3
 
 
+@pytest.mark.parametrize("stop_strings", ['"', ['"', "<|start|>"]], ids=["string", "list"])
+def test_the_stop_strings_of_the_generation_config(tmp_path, stop_strings):
+    save_tiny(tmp_path)
+    transformers.GenerationConfig(stop_strings=stop_strings).save_pretrained(tmp_path)
+    sampled = {"logit_bias": favouring('abc"'), "temperature": 1, "seed": 0, "max_tokens": 60}
+    with serving(tmp_path, limits=ONE_AT_A_TIME) as server:
+        full = server.complete(**sampled, extra_body={"ignore_eos": True}).choices[0].text
+        assert '"' in full
+        for stop in (None, ["zz"]):
+            (choice,) = server.complete(**sampled, stop=stop).choices
+            assert (choice.text, choice.finish_reason) == (full.partition('"')[0], "stop")
+        for stop in [stop_strings] if isinstance(stop_strings, str) else stop_strings:
+            answer = server.chat(logit_bias=favouring(stop))
+            assert (answer.choices[0].message.content, answer.usage.completion_tokens) == ("", 1)
+        red = {"name": "red", "schema": {"type": "object", **RED}}
+        schema = {"type": "json_schema", "json_schema": red}
+        answer = server.chat(response_format=schema, max_tokens=300)
+        assert json.loads(answer.choices[0].message.content) == {"in": "red"}
+
+
 def test_the_end_token_and_what_holds_it_back(server):
     def ending(**extra):
         answer = server.chat(logit_bias={str(END): 100}, extra_body=extra)

@@ -60,9 +60,10 @@ def _plan_chat(model: Generator, body: ChatBody) -> list[Choice]:
     with blaming("messages"):
         prompt = language.prompts.chat(body.messages, use.tools, body.chat_template_kwargs)
     alternatives = body.top_logprobs if body.logprobs else None
+    stop, shown = _stops(language, body, constraint)
     choices: list[Choice] = []
     for request in _requests(model, body, prompt, "messages", alternatives, constraint):
-        text = Detokenizer(language.tokenizer, (), body.stop, use.shown)
+        text = Detokenizer(language.tokenizer, (), stop, shown | use.shown)
         parser = use.parser() if use.format else None
         choices.append(ChatChoice(len(choices), request, text, language.end_tokens, parser))
     return choices
@@ -71,6 +72,7 @@ def _plan_chat(model: Generator, body: ChatBody) -> list[Choice]:
 def _plan_completion(model: Generator, body: CompletionBody) -> list[Choice]:
     language = model.variants[body.model].language
     constraint = _format_constraint(language, body)
+    stop, shown = _stops(language, body, constraint)
     choices: list[Choice] = []
     for given in body.prompt:
         prompt = _tokens(model, language, given) if isinstance(given, str) else given
@@ -81,11 +83,24 @@ def _plan_completion(model: Generator, body: CompletionBody) -> list[Choice]:
         elif body.logprobs is not None:
             start = _characters(language, given)
         for request in requests:
-            text = Detokenizer(language.tokenizer, before, body.stop)
-            uncut = Detokenizer(language.tokenizer, before)
+            text = Detokenizer(language.tokenizer, before, stop, shown)
+            uncut = Detokenizer(language.tokenizer, before, shown=shown)
             ends = language.end_tokens
             choices.append(TextChoice(len(choices), request, text, ends, uncut, start))
     return choices
+
+
+def _stops(
+    language: Language, body: GenerationBody, constraint: Constraint | None
+) -> tuple[list[str], frozenset[int]]:
+    """The stop strings of a request, and the special tokens to decode so that they can match.
+
+    The model's own stop strings act like its EOS token: a request adds to them, and `ignore_eos`
+    disables them. They do not apply under a schema, where they could cut the JSON short.
+    """
+    if body.ignore_eos or constraint is not None:
+        return body.stop, frozenset()
+    return [*body.stop, *language.stop_strings], language.stop_token_ids
 
 
 def _tokens(model: Generator, language: Language, prompt: str) -> list[int]:

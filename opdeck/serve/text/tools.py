@@ -125,8 +125,7 @@ class Tools:
                 raise ValueError("tool_choice is 'required', but there are no tools")
             format = format if isinstance(format, JsonFormat) else JsonFormat()
             constraint = self._constrain(format, functions, is_parallel, is_forced=True)
-        marks = self._vocabulary.control_pattern.findall(format.marks)
-        shown = {self._vocabulary.controls[mark] for mark in marks} - set(self._grammars.end_ids)
+        shown = self._vocabulary.control_ids_in(format.marks) - set(self._grammars.end_ids)
         return ToolUse(list(tools or ()), constraint, frozenset(shown), format, is_parallel)
 
     def _constrain(

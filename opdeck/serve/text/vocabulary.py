@@ -60,6 +60,10 @@ class Vocabulary(abc.ABC):
     def encode_pieces(self, pieces: list[str]) -> list[int]:
         """Ordinary texts and control tokens by turns, as `control_pattern` splits a text."""
 
+    def control_ids_in(self, text: str) -> set[int]:
+        """The ids of the control tokens that occur in `text`."""
+        return {self.controls[token] for token in self.control_pattern.findall(text)}
+
     def token_bytes(self, id: int) -> bytes:
         """What the token adds in the middle of a text. An id that has no token adds nothing."""
         if (found := self._bytes.get(id)) is None:
