@@ -40,43 +40,89 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", help="a hub name, a folder or a GGUF file")
-    add("--host", default=Options.host, help="default: %(default)s; any other may need an API key")
-    add("--port", type=port, default=Options.port, help="default: %(default)s; 0 takes a free one")
-    add("--api-key", metavar="KEY", help=f"default: {KEY_VARIABLE}, which ps does not show")
-    add("--served-name", metavar="NAME", help="what requests call the model; default: as given")
-    add("--quantize", choices=MODES, help="default: as it is stored")
-    add("--kv-cache-dtype", choices=CACHE_TYPES, help="default: the model's dtype")
-    add(
+    parser.add_argument(
+        "model", help="a hub name, a folder or a GGUF file of a model that generates or embeds text"
+    )
+    parser.add_argument(
+        "--host",
+        default=Options.host,
+        help="the address to listen on; any but a loopback address needs an API key "
+        "(default: %(default)s)",
+    )
+    parser.add_argument(
+        "--port",
+        type=port,
+        default=Options.port,
+        help="the port to listen on; 0 picks a free one (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--api-key",
+        metavar="KEY",
+        help="the bearer token that clients must send to every route but /health "
+        f"(default: the variable {KEY_VARIABLE}, which is safer, since ps shows arguments)",
+    )
+    parser.add_argument(
+        "--served-name",
+        metavar="NAME",
+        help="the name by which requests select the model (default: the model argument as given)",
+    )
+    parser.add_argument(
+        "--quantize",
+        choices=MODES,
+        help="quantize the weights while loading them (default: keep them as they are stored)",
+    )
+    parser.add_argument(
+        "--kv-cache-dtype",
+        choices=CACHE_TYPES,
+        help="the dtype of the KV cache; a smaller one holds more tokens in the same memory "
+        "(default: the model's dtype)",
+    )
+    parser.add_argument(
         "--adapter",
         type=_named_adapter,
         action="append",
         default=[],
         metavar="NAME=FOLDER",
-        help="a peft adapter, which a request chooses as the model NAME; may be repeated",
+        help="also serve the peft adapter in this folder or hub repository as the model NAME, with "
+        "its own tokenizer if it has one; may be repeated. An adapter that changes the base "
+        "model's weights, as PiSSA does, is refused",
     )
 
-    add = parser.add_argument_group("limits").add_argument
-    for flag, meaning in {
-        "--context": "tokens of a prompt and its answer; default: as the model and memory allow",
-        "--max-batch": "sequences that run together; default: to suit the device",
-        "--cache-tokens": "tokens of all requests and cached prefixes; default: to suit the memory",
-    }.items():
-        add(flag, type=positive_int, metavar="N", help=meaning)
-    add(
+    limits = parser.add_argument_group("limits")
+    limits.add_argument(
+        "--context",
+        type=positive_int,
+        metavar="N",
+        help="the most tokens in a prompt and its completion together "
+        "(default: what the model and the memory allow)",
+    )
+    limits.add_argument(
+        "--max-batch",
+        type=positive_int,
+        metavar="N",
+        help="the most sequences in one forward pass (default: chosen for the device)",
+    )
+    limits.add_argument(
+        "--cache-tokens",
+        type=positive_int,
+        metavar="N",
+        help="the size of the KV cache in tokens, which all running requests and cached prefixes "
+        "share (default: chosen from the free memory)",
+    )
+    limits.add_argument(
         "--max-queue",
         type=non_negative_int,
         metavar="N",
-        help=f"sequences that may wait; default: {COMPLETION_QUEUE}, "
-        f"or {EMBEDDING_QUEUE} for an encoder",
+        help="the most sequences that wait for a place in the batch before requests get status "
+        "429; each choice of each prompt counts as one, and so does each text to embed "
+        f"(default: {COMPLETION_QUEUE}, or {EMBEDDING_QUEUE} for an embedding model)",
     )
-    add(
+    limits.add_argument(
         "--max-body-bytes",
         type=positive_int,
         default=MAX_BODY_BYTES,
         metavar="N",
-        help="the size of a request; default: %(default)s",
+        help="the largest request body; a larger one gets status 413 (default: %(default)s)",
     )
 
 
@@ -87,7 +133,7 @@ def run(arguments: argparse.Namespace) -> int:
     server = _server_class()(options)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # no request has begun yet
     with progress_on_a_terminal():
-        server.run(lambda model: _begin(server, model))
+        server.run(lambda model: _announce(server, model))
     return 0
 
 
@@ -105,7 +151,7 @@ def _server_class() -> type[Server]:
 
 
 def _run_on_ranks(arguments: argparse.Namespace) -> int:
-    """An error that keeps the server from starting reaches all ranks, and the first reports it."""
+    """Serve under torchrun. A startup error is raised on every rank, and rank 0 reports it."""
     world = World()
     try:
         with world.together():
@@ -115,15 +161,15 @@ def _run_on_ranks(arguments: argparse.Namespace) -> int:
             server = server_class(options) if world.is_first else None
         if server is not None:
             with progress_on_a_terminal():
-                server.run(lambda model: _begin(server, model), world)
+                server.run(lambda model: _announce(server, model), world)
             return 0
         from opdeck.serve.loading import Generator, open_model
 
         with world.together(), torch.no_grad():
             model = open_model(options)
-            _settle_in(lambda: setattr(world, "is_told_to_stop", True))
+            _prepare_process(lambda: setattr(world, "stop_requested", True))
     except Exception as error:
-        # The launcher stops all ranks once one has ended, and this one has yet to say why.
+        # torchrun terminates all ranks once one has exited, possibly before the error is printed.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if world.is_first or isinstance(error, RanksPartedError):
             raise
@@ -140,7 +186,7 @@ def options_from(arguments: argparse.Namespace) -> Options:
     key = arguments.api_key
     if key is None and KEY_VARIABLE in os.environ:
         key = os.environ[KEY_VARIABLE].strip()
-        if not key:  # a secret that has failed to arrive would leave it open behind a proxy
+        if not key:  # a missing secret must not leave the server open behind a proxy
             raise ValueError(f"{KEY_VARIABLE} is empty: set it to a key, or unset it")
     return Options(
         model_source(arguments.model),
@@ -165,8 +211,8 @@ def _named_adapter(text: str) -> tuple[str, str]:
     return name, folder
 
 
-def _settle_in(stop: Callable[[], object]) -> None:
-    """For a process that has loaded its model. The first signal calls `stop`."""
+def _prepare_process(stop: Callable[[], object]) -> None:
+    """Tune the interpreter once the model has loaded. The first signal then calls `stop`."""
     # A full collection over torch's and transformers' objects would pause every client.
     gc.collect()
     gc.freeze()
@@ -174,7 +220,7 @@ def _settle_in(stop: Callable[[], object]) -> None:
     sys.setswitchinterval(0.0005)
 
     def handle(*_: object) -> None:
-        # Not the default action, which the first process of a container does not have.
+        # A second signal exits explicitly, since PID 1 of a container has no default action.
         for number in _SIGNALS:
             signal.signal(number, lambda received, _: os._exit(128 + received))
         stop()
@@ -183,18 +229,19 @@ def _settle_in(stop: Callable[[], object]) -> None:
         signal.signal(number, handle)
 
 
-def _begin(server: Server, model: Served) -> None:
+def _announce(server: Server, model: Served) -> None:
     def stop() -> None:
         server.stop()
         with contextlib.suppress(OSError):  # unbuffered, since a handler may interrupt a print
             os.write(sys.stderr.fileno(), b"Finishing open requests. A second signal ends them.\n")
 
-    _settle_in(stop)
-    device = opdeck.get_accelerator().current_device_name()
+    _prepare_process(stop)
+    device = f"{opdeck.get_accelerator().current_device_name()}, {torch.get_num_threads()} threads"
+    if _ranks() > 1:
+        device += f", {_ranks()} ranks"
     lines = {
         "models": ", ".join(model.names),
-        "device": f"{device}, {torch.get_num_threads()} threads"
-        + f", {_ranks()} ranks" * (_ranks() > 1),
+        "device": device,
         "path": model.path,
         "limits": f"a context of {model.context} tokens, a batch of {model.max_batch}, "
         f"a queue of {model.max_queue}",

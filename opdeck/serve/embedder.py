@@ -1,4 +1,4 @@
-"""Embeds the waiting texts of all clients in padded batches. It is driven as a batcher is."""
+"""Embeds the waiting texts of all clients in padded batches, behind the batcher's interface."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from opdeck.inject.batching.requests import ContextError, Load
 from opdeck.inject.padding import PaddingCheck, Reader, reading
 from opdeck.integrations.sentence_transformers.recipe import Recipe
 
-_PASS_TOKENS = 4096  # with the padding; a longer text runs alone
+_MAX_BATCH_TOKENS = 4096  # with the padding; a longer text runs alone
 
 
 class Embedding(NamedTuple):
@@ -49,17 +49,17 @@ class Embedder:
         self._waiting.pop(ticket, None)
 
     def load(self) -> Load:
-        return Load(0, len(self._waiting), 0, 0, 0)  # between two passes, nothing is running
+        return Load(0, len(self._waiting), 0, 0, 0)  # nothing runs between two forward passes
 
     def step(self) -> list[Embedding]:
         tickets: list[int] = []
         longest = 0
         for ticket, ids in itertools.islice(self._waiting.items(), self.max_batch):
             longest = max(longest, len(ids))
-            if tickets and longest * (len(tickets) + 1) > _PASS_TOKENS:
+            if tickets and longest * (len(tickets) + 1) > _MAX_BATCH_TOKENS:
                 break
             tickets.append(ticket)
-        return self._answer({ticket: self._waiting.pop(ticket) for ticket in tickets})
+        return self._embed_batch({ticket: self._waiting.pop(ticket) for ticket in tickets})
 
     def embed(self, texts: Sequence[Sequence[int]]) -> Tensor:
         longest = max(map(len, texts))
@@ -74,13 +74,16 @@ class Embedder:
         ids, mask = ids.to(self._device), mask.to(self._device)
         return self._recipe.pool(encoder(input_ids=ids, attention_mask=mask)[0], mask)
 
-    def _answer(self, texts: dict[int, Sequence[int]]) -> list[Embedding]:
+    def _embed_batch(self, texts: dict[int, Sequence[int]]) -> list[Embedding]:
         try:
             vectors = self.embed(list(texts.values())).numpy().astype("<f4")
         except Exception as error:
             if len(texts) == 1:
                 return [Embedding(ticket, error=error) for ticket in texts]
-            # One by one, so that only the text at fault fails.
-            return [each for ticket in texts for each in self._answer({ticket: texts[ticket]})]
+            # Retry one by one, so that only the text that causes the error fails.
+            results = []
+            for ticket, ids in texts.items():
+                results += self._embed_batch({ticket: ids})
+            return results
         pairs = zip(texts, vectors, strict=True)
         return [Embedding(ticket, vector.tobytes()) for ticket, vector in pairs]

@@ -1,4 +1,4 @@
-"""Opens a model as one that generates or one that embeds, on the calling thread."""
+"""Loads a model for text generation or for embedding, on the calling thread."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _EMBEDDING_CONTEXT = 8192  # of an encoder that states no limit
 
 @dataclass(frozen=True)
 class Language:
-    """A tokenizer and what is made of it. An adapter may bring its own."""
+    """A tokenizer and everything derived from it. An adapter may bring its own."""
 
     tokenizer: PreTrainedTokenizerBase
     prompts: Prompts
@@ -56,8 +56,10 @@ class Variant:
 
 @dataclass(frozen=True)
 class Served:
+    """What the routes and the startup message need to know of either kind of model."""
+
     names: list[str]
-    path: str
+    path: str  # how its steps run, in words
     context: int
     max_batch: int
     max_queue: int
@@ -81,7 +83,7 @@ class Encoder(Served):
 
 
 def open_model(options: Options) -> Generator | Encoder:
-    """What can be refused without the weights is refused before they are read."""
+    """Checks the config and the options before it reads any weights."""
     source = Source(options.source)
     config = source.read_config()
     recipe = None if source.self_contained_file else read_recipe(source.home)
@@ -99,7 +101,7 @@ def _generates_from_text(config: PreTrainedConfig) -> bool:
 
 
 def _is_text_encoder(config: PreTrainedConfig) -> bool:
-    """A bare one, or one with only the head of its pretraining. A classifier's is not meant."""
+    """Whether it is a base encoder, or has only a pretraining head. A classifier is neither."""
     auto = require("transformers.models.auto.modeling_auto", "transformers")
     masked = auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.get(config.model_type)
     tables = (auto.MODEL_MAPPING_NAMES, auto.MODEL_FOR_PRETRAINING_MAPPING_NAMES)
@@ -147,13 +149,13 @@ def _open_generator(source: Source, options: Options) -> Generator:
 def _language(
     tokenizer: PreTrainedTokenizerBase, defaults: GenerationConfig, vocabulary: int
 ) -> Language:
-    """A chat model's turn may end with a token that only its tokenizer names."""
+    """The tokenizer's EOS token counts too: a chat model's generation_config may lack it."""
     stated = defaults.eos_token_id
     ends = {*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id}
     end_tokens = sorted(token for token in ends if token is not None and token < vocabulary)
     grammars = Grammars(tokenizer, vocabulary, end_tokens)
-    with contextlib.suppress(ValueError):  # a request that needs a grammar is told why it has none
-        grammars.json_object()  # the first one builds tables, which would pause every client
+    with contextlib.suppress(ValueError):  # raised again for a request that needs a grammar
+        grammars.json_object()  # builds llguidance's token tables before any client waits
     stop_strings = _stop_strings(defaults)
     return Language(
         tokenizer=tokenizer,
@@ -174,12 +176,13 @@ def _stop_strings(defaults: GenerationConfig) -> list[str]:
 
 
 def _open_encoder(source: Source, recipe: Recipe, options: Options) -> Encoder:
-    for flag, value in {
+    generation_options = {
         "--adapter": options.adapters,
         "--kv-cache-dtype": options.kv_cache_dtype,
         "--cache-tokens": options.limits.cache_tokens,
         "a server on several ranks": options.ranks > 1,
-    }.items():
+    }
+    for flag, value in generation_options.items():
         if value:
             raise ValueError(f"{flag} needs a model that generates, and {source.name} embeds")
     tokenizer = source.load_tokenizer()
@@ -190,7 +193,7 @@ def _open_encoder(source: Source, recipe: Recipe, options: Options) -> Encoder:
     model.config.use_cache = False  # some embedding models are decoders
     embedder = Embedder(model.base_model, recipe, context, max_batch)
     try:
-        (vector,) = embedder.embed(prompts.ordinary(["A first text builds the kernels."]))
+        (vector,) = embedder.embed(prompts.encode_inputs(["This text warms up the kernels."]))
     except Exception as error:  # transformers' errors come in any type
         raise ValueError(f"{source.name} does not embed a text: {describe(error)}") from error
     return Encoder(
@@ -208,7 +211,7 @@ def _open_encoder(source: Source, recipe: Recipe, options: Options) -> Encoder:
 
 
 def _positions(source: Source) -> int:
-    """Or 0, if it states no limit. RoBERTa's first position is the one after its padding's."""
+    """The model's number of positions, or 0. RoBERTa's start after its `padding_idx`."""
     model = empty_model_of(source)
     stated = max(getattr(model.config, "max_position_embeddings", 0), 0)
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)

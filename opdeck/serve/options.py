@@ -1,4 +1,4 @@
-"""What the command line chooses."""
+"""The server's options. `opdeck.cli.serve` describes each one."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -33,4 +33,4 @@ class Options:
             raise ValueError(f"{self.name} names both the model and an adapter")
         key = self.api_key
         if key is not None and not (key and all("!" <= character <= "~" for character in key)):
-            raise ValueError("an API key is one or more ASCII letters, digits and signs")
+            raise ValueError("an API key is one or more ASCII letters, digits and symbols")

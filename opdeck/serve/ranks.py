@@ -1,4 +1,8 @@
-"""A server on several ranks. The first has the port, and tells the others what its batcher does."""
+"""A tensor-parallel server.
+
+Rank 0 owns the port. Before each step it broadcasts the requests that were added or cancelled, so
+that the batchers of all ranks stay identical.
+"""
 
 from __future__ import annotations
 
@@ -18,30 +22,29 @@ from opdeck.parallel.agreement.failures import Lockstep
 if TYPE_CHECKING:
     from opdeck.inject.batching.batcher import Batcher
 
-_REST, _STEP, _END = range(3)  # what follows a round's changes
+_IDLE, _STEP, _END = range(3)  # what the ranks do once they have applied the changes
 
-Change = Request | int  # one to add, or the ticket of one to cancel
+Change = Request | int  # a request to add, or the ticket of one to cancel
 
 
 class World:
-    """All the launcher's ranks, in a group that no collective of the model's can meet."""
+    """All ranks, in a gloo process group that is separate from the model's collectives."""
 
     def __init__(self) -> None:
         init_distributed()
         self._group = dist.new_group(backend="gloo")
         self.is_first = self._group.rank() == 0
         self.together = Lockstep(self._group, None).together
-        channel_of(self._group)  # now, so that the first round is like any other
-        self.is_told_to_stop = False  # this rank, or on the first one, any
+        channel_of(self._group)  # set up now, so that the first step does not pay for it
+        self.stop_requested = False  # by a signal to any rank, once `exchange` has passed it on
 
-    def round(self, changes: list[Change], action: int) -> tuple[list[Change], int]:
-        """The first rank's arguments. Most rounds have no changes, and cost three numbers."""
-        own = torch.tensor([[len(changes)], [action], [self.is_told_to_stop]], device="cpu")
-        counts, actions, stops = gather_last_dim(
-            own, [1] * self._group.size(), self._group
-        ).tolist()
+    def exchange(self, changes: list[Change], action: int) -> tuple[list[Change], int]:
+        """Returns rank 0's arguments. With no changes, it costs one all-gather of three numbers."""
+        own = torch.tensor([[len(changes)], [action], [self.stop_requested]], device="cpu")
+        gathered = gather_last_dim(own, [1] * self._group.size(), self._group)
+        counts, actions, stops = gathered.tolist()
         if any(stops):
-            self.is_told_to_stop = True
+            self.stop_requested = True
         if counts[0]:
             sent = [changes]
             dist.broadcast_object_list(sent, 0, self._group, torch.device("cpu"))
@@ -49,9 +52,9 @@ class World:
         return changes, actions[0]
 
     def follow(self, batcher: Batcher) -> None:
-        """The work of any rank but the first, until that one ends it."""
+        """The loop of every rank but rank 0, which runs until that rank ends it."""
         while True:
-            changes, action = self.round([], _REST)
+            changes, action = self.exchange([], _IDLE)
             for change in changes:
                 if isinstance(change, Request):
                     batcher.add(change)
@@ -64,7 +67,10 @@ class World:
 
 
 class Leader:
-    """The first rank's batcher, as the model's thread drives it. `stop` begins the server's end."""
+    """Wraps rank 0's batcher, and repeats its calls on the other ranks.
+
+    `stop` is called when another rank has received a signal.
+    """
 
     def __init__(self, world: World, batcher: Batcher, stop: Callable[[], None]) -> None:
         self._world, self._batcher, self._stop = world, batcher, stop
@@ -79,7 +85,7 @@ class Leader:
 
     def add(self, request: Request) -> int:
         ticket = self._batcher.add(request)
-        # All ranks take this one's tokens, so the others need nothing that only chooses them.
+        # Rank 0 samples the tokens, so the other ranks need no logits processors.
         self._changes.append(replace(request, processors=(), top_logprobs=None))
         return ticket
 
@@ -88,19 +94,19 @@ class Leader:
         self._changes.append(ticket)
 
     def step(self) -> list[Update]:
-        self._tell(_STEP)
+        self._broadcast(_STEP)
         return self._batcher.step()
 
-    def rest(self) -> None:
-        """Now and then while it is idle, so that no wait times out, and a dead rank is noticed."""
-        self._tell(_REST)
+    def heartbeat(self) -> None:
+        """Called while idle, so that no collective times out and a dead rank is noticed."""
+        self._broadcast(_IDLE)
 
     def end(self) -> None:
-        self._tell(_END)
+        self._broadcast(_END)
 
-    def _tell(self, action: int) -> None:
+    def _broadcast(self, action: int) -> None:
         changes, self._changes = self._changes, []
-        was_told = self._world.is_told_to_stop
-        self._world.round(changes, action)
-        if self._world.is_told_to_stop and not was_told:
+        was_requested = self._world.stop_requested
+        self._world.exchange(changes, action)
+        if self._world.stop_requested and not was_requested:
             self._stop()

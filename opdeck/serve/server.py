@@ -1,7 +1,11 @@
 """Runs the model on the calling thread, and HTTP on another.
 
-The command calls this from the main thread. So the model shares the team of OpenMP threads that
-importing and loading have started, and Ctrl-C ends a long load.
+The command calls this from the main thread. The model therefore reuses the OpenMP thread pool that
+importing and loading have started, and Ctrl-C interrupts a long load.
+
+uvicorn closes a connection that stays idle after a response. It has no timeout for one that has yet
+to send its headers, and no limit on such connections: `limit_concurrency` would keep them open and
+answer everyone else with a 503. A public server needs a reverse proxy for that.
 """
 
 import asyncio
@@ -22,14 +26,14 @@ from .model_thread import ModelThread
 from .options import KEY_VARIABLE, Options
 from .ranks import Leader, World
 
-# Longer than clients and proxies keep a connection, so that none uses one that is just closing.
+# Longer than clients and proxies keep an idle connection, so that none reuses a closing one.
 _KEEP_ALIVE_SECONDS = 75
-_LAST_WRITES_SECONDS = 3
+_SHUTDOWN_SECONDS = 3
 _BACKLOG = 2048
 
 
 class Server:
-    """It takes its port when it is made, so that a busy one fails before the model is loaded."""
+    """Binds its port in the constructor, so that a busy port fails before the model is loaded."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -38,7 +42,7 @@ class Server:
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._state = State(options)
         self._loop = asyncio.new_event_loop()
-        self._stop_is_asked = asyncio.Event()
+        self._stop_requested = asyncio.Event()
         config = uvicorn.Config(
             create_app(self._state),
             lifespan="off",
@@ -49,7 +53,7 @@ class Server:
             server_header=False,
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
         self._http = uvicorn.Server(config)
 
@@ -68,7 +72,7 @@ class Server:
 
     @torch.no_grad()
     def _run_model(self, when_ready: Callable[[Served], object], world: World | None) -> None:
-        """A failure ends the server, so that a supervisor can start a sound one."""
+        """A failure of the model ends the server, so that a supervisor can restart it."""
         with world.together() if world else contextlib.nullcontext():
             model = open_model(self._options)
         leader = None
@@ -79,7 +83,7 @@ class Server:
         self._state.start(model, thread)
         when_ready(model)
         try:
-            thread.run(leader.rest if leader else lambda: None)
+            thread.run(leader.heartbeat if leader else lambda: None)
         except Exception as error:
             self.stop()
             log_error("the model has failed", error)
@@ -88,10 +92,10 @@ class Server:
             leader.end()
 
     def stop(self) -> None:
-        """Any thread may call it, and so may a signal's handler."""
+        """Begins a graceful shutdown. It is safe in any thread, and in a signal handler."""
         self._state.is_stopping = True
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._stop_is_asked.set)
+            self._loop.call_soon_threadsafe(self._stop_requested.set)
 
     def _run_http(self) -> None:
         with self._listener:
@@ -109,9 +113,9 @@ class Server:
             await asyncio.wait([draining])
 
     async def _drain(self) -> None:
-        """The port stays open meanwhile, so that new requests and health checks are told why."""
-        await self._stop_is_asked.wait()
-        while self._state.places_taken:
+        """Waits for open requests. The port stays open, so that new ones get a 503."""
+        await self._stop_requested.wait()
+        while self._state.open_sequences:
             await asyncio.sleep(0.05)
         self._http.should_exit = True
 
@@ -130,6 +134,6 @@ def _listen(options: Options) -> socket.socket:
     except OSError as error:
         reason = (error.strerror or str(error)).partition(" (while")[0]
         raise OSError(f"cannot listen on {place}: {reason}") from error
-    # Connections inherit this. Without it, a token may wait 40 ms for the last one's receipt.
+    # Connections inherit this. Without it, a token may wait 40 ms for a delayed ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

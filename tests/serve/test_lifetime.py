@@ -60,7 +60,7 @@ def test_a_choice_that_has_met_its_stop_string_leaves_the_batch(server, monkeypa
 
 
 def test_one_that_stops_reading_is_dropped(server, monkeypatch):
-    monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(exchange, "CLIENT_TIMEOUT_SECONDS", 0.5)
     # Or the system would buffer megabytes.
     server.server._listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
     connection = server.begin(n=4, max_tokens=200, logprobs=20, stream=True)
@@ -73,7 +73,7 @@ def test_one_that_stops_reading_is_dropped(server, monkeypatch):
 
 
 def test_a_body_that_never_ends_is_given_up(server, monkeypatch):
-    monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(exchange, "CLIENT_TIMEOUT_SECONDS", 0.05)
     assert server.ask("POST", "/v1/completions", b"{", content_length="2")[0] == 408
 
 

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The FastAPI application and its routes."""
 
 import functools
 from typing import TypeVar
@@ -13,7 +13,7 @@ from .bodies import Body, ChatBody, CompletionBody, EmbeddingBody
 from .completions import complete
 from .embeddings import embed
 from .errors import ApiError
-from .exchange import Answer, read_body
+from .exchange import CancellableResponse, read_body
 from .guard import Guard
 from .state import State
 
@@ -33,29 +33,34 @@ def create_app(state: State) -> FastAPI:
 
     def generator() -> Generator:
         if not isinstance(state.model, Generator):
-            raise ApiError(400, "this model embeds, and does not generate", "model")
+            raise ApiError(400, "this is an embedding model, which does not generate text", "model")
         return state.model
 
     def card(name: str) -> dict[str, object]:
-        own = {"id": name, "object": "model", "created": state.created, "owned_by": "opdeck"}
-        return {**own, "max_model_len": state.model.context}
+        return {
+            "id": name,
+            "object": "model",
+            "created": state.created,
+            "owned_by": "opdeck",
+            "max_model_len": state.model.context,
+        }
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
         body = await accept(request, ChatBody)
-        return Answer(functools.partial(complete, state, generator(), body))
+        return CancellableResponse(functools.partial(complete, state, generator(), body))
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
         body = await accept(request, CompletionBody)
-        return Answer(functools.partial(complete, state, generator(), body))
+        return CancellableResponse(functools.partial(complete, state, generator(), body))
 
     @app.post("/v1/embeddings")
     async def embeddings(request: Request) -> Response:
         body = await accept(request, EmbeddingBody)
         if not isinstance(state.model, Encoder):
-            raise ApiError(400, "this model generates, and does not embed", "model")
-        return Answer(functools.partial(embed, state, state.model, body))
+            raise ApiError(400, "this is a generative model, which does not embed text", "model")
+        return CancellableResponse(functools.partial(embed, state, state.model, body))
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -72,7 +77,7 @@ def create_app(state: State) -> FastAPI:
     async def health() -> Response:
         status = state.status
         load = state.thread.load._asdict() if state.has_loaded else {}
-        report = {"status": status, "sequences": state.places_taken, **load}
+        report = {"status": status, "sequences": state.open_sequences, **load}
         return JSONResponse(report, 200 if status == "ok" else 503)
 
     @app.exception_handler(HTTPException)

@@ -1,4 +1,8 @@
-"""The parameters that each route honours. Any other is refused, unless it asks for nothing."""
+"""The request bodies, as pydantic models.
+
+A parameter that is not listed here is rejected, so that no client believes that it took effect. The
+exceptions are null and the values in `NEUTRAL`, which ask for what the server does anyway.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
@@ -14,7 +18,7 @@ from .errors import ApiError, unsupported
 T = TypeVar("T")
 B = TypeVar("B", bound="Body")
 
-_MOST_ITEMS = 2**14  # of any list but one of tokens, which bounds the time to check a body
+_MAX_ITEMS = 2**14  # in any list but one of token ids; it bounds the validation time
 
 
 def _without_nulls(value: object) -> object:
@@ -39,13 +43,13 @@ def _type_name(value: object) -> str:
 
 
 def _one_of(expected: str) -> Discriminator:
-    """Chooses by the JSON type, so that an error is about the member that was meant."""
+    """Select a union's member by JSON type, so that an error is about the intended member."""
     return Discriminator(
         _type_name, custom_error_type="invalid_type", custom_error_message=f"expected {expected}"
     )
 
 
-Items = Annotated[list[T], Field(max_length=_MOST_ITEMS, fail_fast=True)]
+Items = Annotated[list[T], Field(max_length=_MAX_ITEMS, fail_fast=True)]
 Tokens = Annotated[list[int], Field(min_length=1, fail_fast=True)]
 Input = Annotated[
     Annotated[str, Tag("str")] | Annotated[Tokens, Tag("list")], _one_of("a text or token ids")
@@ -53,32 +57,32 @@ Input = Annotated[
 Inputs = Annotated[Items[Input], Field(min_length=1), BeforeValidator(_as_inputs)]
 Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
-Alternatives = Annotated[int, Field(ge=0, le=20)]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 
 
 class Part(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
 
-    # What is not honoured, with the values that ask for nothing but what happens anyway.
+    # Unsupported parameters, each with the values that are accepted because they change nothing.
     NEUTRAL: ClassVar[Mapping[str, tuple[object, ...]]] = {}
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _refuse_the_rest(cls, given: object) -> object:
+    def _reject_unsupported(cls, given: object) -> object:
         """A null stands for a parameter's default."""
         if not isinstance(given := _without_nulls(given), dict):
             return given
-        honoured = {field.alias or name for name, field in cls.model_fields.items()}
+        supported = {field.alias or name for name, field in cls.model_fields.items()}
         for key, value in given.items():
-            if key not in honoured and value not in cls.NEUTRAL.get(key, ()):
+            if key not in supported and value not in cls.NEUTRAL.get(key, ()):
                 raise _Unsupported(key)
         return given
 
 
 class _Unsupported(ValueError):
-    """Its argument is the key."""
+    """Raised with the name of an unsupported parameter."""
 
 
 class Body(Part):
@@ -86,7 +90,7 @@ class Body(Part):
     user: str = ""  # a label, which does not change an answer at OpenAI either
 
     @classmethod
-    @collecting_no_garbage()  # it would walk a million new lists again and again
+    @collecting_no_garbage()  # the collector would scan a large body's lists again and again
     def parse(cls: type[B], data: bytearray) -> B:
         try:
             given = from_json(data, allow_inf_nan=False)
@@ -143,15 +147,15 @@ class GenerationBody(Body):
     stream_options: StreamOptions = StreamOptions()
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Share | None = None
+    top_p: Probability | None = None
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     # Its entries are checked later: pydantic would make an error for every one that is wrong.
-    logit_bias: Annotated[dict[str, Any], Field(max_length=_MOST_ITEMS)] = Field({})
+    logit_bias: Annotated[dict[str, Any], Field(max_length=_MAX_ITEMS)] = Field({})
     response_format: ResponseFormat = ResponseFormat(type="text")
     # These are not OpenAI's, but most servers take them.
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
-    min_p: Share | None = None
+    min_p: Probability | None = None
     repetition_penalty: Annotated[float, Field(ge=0.1, le=10)] | None = None
     min_tokens: Annotated[int, Field(ge=0, lt=2**31)] = 0
     ignore_eos: bool = False
@@ -162,7 +166,7 @@ class CompletionBody(GenerationBody):
 
     prompt: Inputs
     max_tokens: Count = 16
-    logprobs: Alternatives | None = None
+    logprobs: TopLogprobs | None = None
 
 
 class ChatBody(GenerationBody):
@@ -176,11 +180,11 @@ class ChatBody(GenerationBody):
         "verbosity": ("medium",),
     }
 
-    # What is inside the messages and the tools is checked as the prompt is made.
+    # The contents of the messages and tools are validated when the prompt is rendered.
     messages: Annotated[Items[dict[str, Any]], Field(min_length=1)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: TopLogprobs = 0
     tools: Items[dict[str, Any]] = Field([])
     tool_choice: (
         Annotated[

@@ -1,21 +1,22 @@
-"""Turns one sequence's tokens into a choice of the answer, or into the chunks of one."""
+"""Turns one sequence's tokens into an entry of `choices`, whole or as stream chunks."""
 
 import abc
 import json
 from collections.abc import Collection, Iterable
 from json.encoder import encode_basestring_ascii as quoted
-from typing import Any
 
 from opdeck.inject.batching.requests import Request, Token, Update
-from opdeck.serve.text import Detokenizer, ToolCall, ToolParser
+from opdeck.serve.text import Detokenizer, Json, ToolCall, ToolParser
 
-Json = dict[str, Any]
-
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI gives
+_MIN_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI gives
 
 
 class Choice(abc.ABC):
-    """It keeps what `take` adds until `chunks` gives that out. `whole` gives it all at the end."""
+    """Accumulates the tokens of one sequence.
+
+    A stream calls `chunks` after each `take`, which returns and clears what has accumulated.
+    Otherwise `whole` is called once, at the end.
+    """
 
     def __init__(
         self, index: int, request: Request, text: Detokenizer, end_tokens: Collection[int]
@@ -51,14 +52,14 @@ class Choice(abc.ABC):
 
     @abc.abstractmethod
     def chunks(self) -> Iterable[str]:
-        """As JSON."""
+        """The stream chunks for what has accumulated, each as JSON text."""
 
     @abc.abstractmethod
     def whole(self) -> Json: ...
 
 
 class TextChoice(Choice):
-    """Its text begins at the offset `start`, since OpenAI counts from the start of the prompt."""
+    """A plain completion. `start` is the prompt's length, from which `text_offset` counts."""
 
     def __init__(
         self,
@@ -194,7 +195,7 @@ def _call(call: ToolCall) -> Json:
 
 
 def _finite(logprob: float | None) -> float:
-    return logprob if logprob is not None and logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
+    return logprob if logprob is not None and logprob > _MIN_LOGPROB else _MIN_LOGPROB
 
 
 def _json(value: Json) -> str:

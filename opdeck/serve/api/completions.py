@@ -22,8 +22,8 @@ async def complete(
 ) -> None:
     check_combination(body)
     prompts = len(body.prompt) if isinstance(body, CompletionBody) else 1
-    with state.places(prompts * body.n):
-        choices = await state.off_the_loop(lambda: plan(model, body))
+    with state.reserve(prompts * body.n):
+        choices = await state.run_in_worker(lambda: plan(model, body))
         job = state.thread.open([choice.request for choice in choices])
         try:
             completion = _Completion(state, job, body, choices)
@@ -61,7 +61,7 @@ class _Completion:
         await writer.send_json(to_json({**self._head, "choices": choices, "usage": self._usage()}))
 
     async def stream(self, writer: Writer) -> None:
-        """An event is put together from strings, since this runs for every token."""
+        """Events are concatenated from strings, since serializing each token's would be slow."""
         has_usage = self._body.stream_options.include_usage
         head = {**self._head, "usage": None} if has_usage else self._head
         opening = f'data: {json.dumps(head, separators=(",", ":"))[:-1]},"choices":['
@@ -81,7 +81,7 @@ class _Completion:
 
     def _take(self, index: int, update: Update) -> bool:
         choice = self._choices[index]
-        if choice.finish is not None:  # the model went on before it heard of a stop string
+        if choice.finish is not None:  # generated after a stop string, before the cancellation
             return False
         choice.take(update)
         if choice.finish is not None:

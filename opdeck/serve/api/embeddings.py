@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from opdeck.serve.loading import Encoder
 
 from .bodies import EmbeddingBody
-from .errors import blaming, unsupported
+from .errors import as_bad_request, unsupported
 from .exchange import Writer
 from .inputs import check_tokens, refuse_if_far_too_long
 from .state import State
@@ -19,9 +19,9 @@ from .state import State
 async def embed(state: State, model: Encoder, body: EmbeddingBody, writer: Writer) -> None:
     if body.dimensions not in (None, model.dimensions):
         raise unsupported("dimensions", f"this model's vectors have {model.dimensions} dimensions")
-    with state.places(len(body.input)):
-        inputs = await state.off_the_loop(lambda: [_tokens(model, each) for each in body.input])
-        # Texts of like lengths share a batch with little padding.
+    with state.reserve(len(body.input)):
+        inputs = await state.run_in_worker(lambda: [_tokens(model, each) for each in body.input])
+        # Sorted by length, so that each batch needs little padding.
         order = sorted(range(len(inputs)), key=lambda index: len(inputs[index]))
         job = state.thread.open([inputs[index] for index in order])
         items: dict[int, bytes] = {}
@@ -43,10 +43,10 @@ async def embed(state: State, model: Encoder, body: EmbeddingBody, writer: Write
 
 
 def _tokens(model: Encoder, given: str | Sequence[int]) -> Sequence[int]:
-    with blaming("input"):
+    with as_bad_request("input"):
         if isinstance(given, str):
             refuse_if_far_too_long(model.prompts, given, model.context)
-            (ids,) = model.prompts.ordinary([model.recipe.text(given)])
+            (ids,) = model.prompts.encode_inputs([model.recipe.text(given)])
         else:
             ids = list(given)
         model.engine.check(ids)

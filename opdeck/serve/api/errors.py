@@ -1,4 +1,4 @@
-"""OpenAI's error body, and a log that holds no client's text as it came."""
+"""Errors in OpenAI's format, and logging that escapes whatever a client has sent."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ from fastapi import Response
 from opdeck.inject.batching.requests import ContextError
 from opdeck.serve.model_thread import ModelFailure
 
-_LONGEST_MESSAGE = 1000  # a message may quote what the client sent
+_MAX_MESSAGE_LENGTH = 1000  # a message may quote what the client sent
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -30,9 +30,9 @@ class ApiError(Exception):
     def body(self) -> str:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         error = {
-            "message": str(self)[:_LONGEST_MESSAGE],
+            "message": str(self)[:_MAX_MESSAGE_LENGTH],
             "type": _TYPES.get(self.status, kind),
-            "param": self.param and self.param[:_LONGEST_MESSAGE],
+            "param": self.param and self.param[:_MAX_MESSAGE_LENGTH],
             "code": self.code,
         }
         return json.dumps({"error": error})
@@ -42,13 +42,13 @@ class ApiError(Exception):
 
 
 def unsupported(param: str, message: str | None = None) -> ApiError:
-    message = message or f"this server does not honour {param}"
+    message = message or f"this server does not support {param}"
     return ApiError(400, message, param, "unsupported_parameter")
 
 
 @contextlib.contextmanager
-def blaming(param: str | None) -> Iterator[None]:
-    """A `ValueError` in this block is the fault of that parameter."""
+def as_bad_request(param: str | None) -> Iterator[None]:
+    """Turn a `ValueError` in this block into a 400 response that names `param`."""
     try:
         yield
     except ValueError as error:
@@ -56,8 +56,8 @@ def blaming(param: str | None) -> Iterator[None]:
         raise ApiError(400, str(error), param, code) from error
 
 
-def for_the_client(error: Exception) -> ApiError:
-    """An error that nobody expected goes to the log, since its text may tell of other requests."""
+def as_api_error(error: Exception) -> ApiError:
+    """An unexpected error is only logged, since its text could reveal other clients' requests."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, ModelFailure):
@@ -67,8 +67,8 @@ def for_the_client(error: Exception) -> ApiError:
 
 
 def log_error(what: str, error: Exception) -> None:
-    """The error's text is escaped, so that it cannot drive a terminal or pass for other lines."""
-    # A batcher's error has its own frames as a note.
+    """Escapes the error's text, so that it cannot control a terminal or forge log lines."""
+    # The batcher attaches an error's original traceback as a note.
     frames = "".join([*traceback.format_tb(error.__traceback__), *getattr(error, "__notes__", ())])
-    text = ascii(str(error)[:_LONGEST_MESSAGE])
+    text = ascii(str(error)[:_MAX_MESSAGE_LENGTH])
     logging.getLogger("opdeck").error("%s\n%s%s: %s", what, frames, type(error).__name__, text)

@@ -1,4 +1,4 @@
-"""Reads a request's body and writes its answer, for a client that may be slow or may leave."""
+"""Reads a request's body and writes its response, for a client that may be slow or disconnect."""
 
 import asyncio
 import time
@@ -8,14 +8,14 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from .errors import ApiError, for_the_client
+from .errors import ApiError, as_api_error
 
-PATIENCE_SECONDS = 60.0  # with a client that sends no more of its body, or reads no more
-_PIECE_BYTES = 2**16
+CLIENT_TIMEOUT_SECONDS = 60.0  # for a whole body to arrive, or for one write to be read
+_CHUNK_BYTES = 2**16
 
 
 async def read_body(request: Request, limit: int) -> bytearray:
-    # A browser asks before it sends this type from another site's page, and is not given leave.
+    # With this type, a request from another site's page needs a CORS preflight, which fails.
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if kind != "application/json":
         raise ApiError(415, "the Content-Type must be application/json")
@@ -32,7 +32,7 @@ async def read_body(request: Request, limit: int) -> bytearray:
         return body
 
     try:
-        return await asyncio.wait_for(read(), PATIENCE_SECONDS)
+        return await asyncio.wait_for(read(), CLIENT_TIMEOUT_SECONDS)
     except (asyncio.TimeoutError, ClientDisconnect):
         message = "the body did not arrive in time"
         raise ApiError(408, message, headers={"connection": "close"}) from None
@@ -53,9 +53,9 @@ class Writer:
         await self._begin(b"text/event-stream; charset=utf-8", *unbuffered)
 
     async def write(self, data: bytes, is_last: bool = False) -> None:
-        """In pieces, since uvicorn waits for a slow reader only between two of them."""
-        for start in range(0, len(data), _PIECE_BYTES):
-            end = start + _PIECE_BYTES
+        """Writes in chunks, since uvicorn applies backpressure only between two messages."""
+        for start in range(0, len(data), _CHUNK_BYTES):
+            end = start + _CHUNK_BYTES
             more = end < len(data) or not is_last
             self.writing_since = time.monotonic()
             await self._send(
@@ -71,8 +71,8 @@ class Writer:
         self.writing_since = None
 
 
-class Answer(Response):
-    """Runs `write`, and cancels it when the client leaves or has stopped reading.
+class CancellableResponse(Response):
+    """Runs `write`, and cancels it when the client disconnects or stops reading.
 
     Starlette notices a disconnection only in a streaming response, whose status is sent first.
     """
@@ -83,12 +83,12 @@ class Answer(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         writer = Writer(send)
-        writing = asyncio.create_task(self._write_or_apologize(writer))
+        writing = asyncio.create_task(self._write_or_report_error(writer))
         tasks = [writing, asyncio.create_task(_disconnection(receive))]
         try:
             while not any(task.done() for task in tasks) and not _is_stuck(writer):
                 await asyncio.wait(
-                    tasks, timeout=PATIENCE_SECONDS / 4, return_when=asyncio.FIRST_COMPLETED
+                    tasks, timeout=CLIENT_TIMEOUT_SECONDS / 4, return_when=asyncio.FIRST_COMPLETED
                 )
             if writing.done():
                 writing.result()
@@ -96,13 +96,13 @@ class Answer(Response):
             for task in tasks:
                 task.cancel()
 
-    async def _write_or_apologize(self, writer: Writer) -> None:
+    async def _write_or_report_error(self, writer: Writer) -> None:
         try:
             await self._write(writer)
         except Exception as error:
             if not writer.has_begun:
                 raise
-            await writer.write(f"data: {for_the_client(error).body()}\n\n".encode(), is_last=True)
+            await writer.write(f"data: {as_api_error(error).body()}\n\n".encode(), is_last=True)
 
 
 async def _disconnection(receive: Receive) -> None:
@@ -112,4 +112,4 @@ async def _disconnection(receive: Receive) -> None:
 
 def _is_stuck(writer: Writer) -> bool:
     since = writer.writing_since
-    return since is not None and time.monotonic() - since > PATIENCE_SECONDS
+    return since is not None and time.monotonic() - since > CLIENT_TIMEOUT_SECONDS

@@ -1,4 +1,4 @@
-"""Decides who may call, and gives every failure OpenAI's error body."""
+"""Checks the API key or the Host header, and gives every failure OpenAI's error body."""
 
 import hashlib
 import hmac
@@ -10,11 +10,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from opdeck.serve.options import Options
 
-from .errors import ApiError, for_the_client
+from .errors import ApiError, as_api_error
 
 
 class Guard:
-    """Plain ASGI, which adds nothing to the cost of a streamed token."""
+    """A plain ASGI middleware, which adds nothing to the cost of a streamed token."""
 
     def __init__(self, app: ASGIApp, options: Options) -> None:
         self._app = app
@@ -30,10 +30,10 @@ class Guard:
                 _check_key(headers.get("authorization", ""), self._key)
             await self._app(scope, receive, send)
         except Exception as error:
-            await for_the_client(error).response()(scope, receive, send)
+            await as_api_error(error).response()(scope, receive, send)
 
     def _check_host(self, header: str) -> None:
-        """A web page can point its own name at this machine, but its requests carry that name."""
+        """Prevents DNS rebinding: such a page's requests carry its own name in Host."""
         try:
             name = urlsplit(f"//{header}").hostname or ""
             is_local = name in self._own_names or ipaddress.ip_address(name).is_loopback
@@ -56,5 +56,5 @@ def _check_key(header: str, expected: bytes) -> None:
 
 
 def _digest(key: str) -> bytes:
-    """Digests have one length, so the time of a comparison does not tell the key's."""
+    """Digests have a fixed length, so a comparison's time does not reveal that of the key."""
     return hashlib.sha256(key.encode()).digest()

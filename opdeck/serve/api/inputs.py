@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from opdeck.inject.batching.requests import ContextError
 from opdeck.serve.text import Prompts
 
-_CHARACTERS_A_TOKEN = 16  # four times what is usual, so that a text which fits is not cut twice
+_CHARACTERS_PER_TOKEN = 16  # four times the usual, so a text that fits is tokenized only once
 _SPARE_TOKENS = 128  # a word that is cut off may have more tokens than the whole one
 
 
 def refuse_if_far_too_long(prompts: Prompts, text: str, context: int) -> None:
-    """Tokenizes ever longer beginnings of it, so that the cost follows the context."""
-    most = 2 * context + _SPARE_TOKENS
-    length = most * _CHARACTERS_A_TOKEN // 2
+    """Tokenizes growing prefixes of `text`, so that the context bounds the cost of a huge one."""
+    limit = 2 * context + _SPARE_TOKENS
+    length = limit * _CHARACTERS_PER_TOKEN // 2
     while length < len(text):
-        if len(prompts.completion(text[:length])) > most:
+        if len(prompts.completion(text[:length])) > limit:
             raise ContextError(
                 f"a text of {len(text)} characters has more tokens than the context of {context}"
             )

@@ -9,30 +9,31 @@ from torch import Tensor
 from opdeck.inject.batching.requests import Request
 from opdeck.inject.decode.sampling import Processor
 from opdeck.serve.loading import Generator, Language
-from opdeck.serve.text import Constraint, Detokenizer, logit_bias, penalties
+from opdeck.serve.text import Constraint, Detokenizer, Json, logit_bias, penalties
 
 from .bodies import ChatBody, CompletionBody, GenerationBody
-from .choices import ChatChoice, Choice, Json, TextChoice
-from .errors import ApiError, blaming, unsupported
+from .choices import ChatChoice, Choice, TextChoice
+from .errors import ApiError, as_bad_request, unsupported
 from .inputs import refuse_if_far_too_long
 
 _OPENAI_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": None}
 _PLAIN_CHAT = [{"role": "user", "content": "Hello."}]
-_COLDEST = 1e-5  # below this, dividing by it could overflow, and sampling is greedy in effect
+_MIN_TEMPERATURE = 1e-5  # dividing by less could overflow, so such a request is greedy
 
 
 def check_combination(body: ChatBody | CompletionBody) -> None:
     if body.stream_options.include_usage and not body.stream:
         raise ApiError(400, "stream_options needs stream", "stream_options")
     if (body.response_format.type == "json_schema") != bool(body.response_format.json_schema):
-        message = "response_format has a json_schema if that is its type, and only then"
+        message = "response_format needs a json_schema if and only if its type is json_schema"
         raise ApiError(400, message, "response_format")
-    if body.min_tokens > (_max_tokens(body) or body.min_tokens):
+    max_tokens = _max_tokens(body)
+    if max_tokens is not None and body.min_tokens > max_tokens:
         raise ApiError(400, "min_tokens is more than max_tokens", "min_tokens")
     if isinstance(body, ChatBody):
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs", "top_logprobs")
-        if body.max_tokens not in (None, _max_tokens(body)):
+        if body.max_tokens not in (None, max_tokens):
             raise ApiError(400, "max_tokens and max_completion_tokens differ", "max_tokens")
 
 
@@ -45,24 +46,24 @@ def plan(model: Generator, body: ChatBody | CompletionBody) -> list[Choice]:
 def _plan_chat(model: Generator, body: ChatBody) -> list[Choice]:
     language = model.variants[body.model].language
     constraint = _format_constraint(language, body)
-    with blaming("tools"):
+    with as_bad_request("tools"):
         use = language.tools.prepare(
             body.tools, body.tool_choice, body.parallel_tool_calls, _answer_schema(body)
         )
-    if use.constraint is not None:  # it has taken in the answer's schema, if that can apply
-        constraint = _checked(body, use.constraint, "tools")
-    with blaming("messages"):
-        said = "\n".join(_strings([body.messages, use.tools, body.chat_template_kwargs]))
-        refuse_if_far_too_long(language.prompts, said, model.context)
+    if use.constraint is not None:  # it includes the response_format, where that can apply
+        constraint = _checked_constraint(body, use.constraint, "tools")
+    with as_bad_request("messages"):
+        all_text = "\n".join(_strings([body.messages, use.tools, body.chat_template_kwargs]))
+        refuse_if_far_too_long(language.prompts, all_text, model.context)
     if body.chat_template_kwargs:
-        with blaming("chat_template_kwargs"):
+        with as_bad_request("chat_template_kwargs"):
             language.prompts.chat(_PLAIN_CHAT, None, body.chat_template_kwargs)
-    with blaming("messages"):
+    with as_bad_request("messages"):
         prompt = language.prompts.chat(body.messages, use.tools, body.chat_template_kwargs)
-    alternatives = body.top_logprobs if body.logprobs else None
+    top_logprobs = body.top_logprobs if body.logprobs else None
     stop, shown = _stops(language, body, constraint)
     choices: list[Choice] = []
-    for request in _requests(model, body, prompt, "messages", alternatives, constraint):
+    for request in _requests(model, body, prompt, "messages", top_logprobs, constraint):
         text = Detokenizer(language.tokenizer, (), stop, shown | use.shown)
         parser = use.parser() if use.format else None
         choices.append(ChatChoice(len(choices), request, text, language.end_tokens, parser))
@@ -78,7 +79,7 @@ def _plan_completion(model: Generator, body: CompletionBody) -> list[Choice]:
         prompt = _tokens(model, language, given) if isinstance(given, str) else given
         requests = _requests(model, body, prompt, "prompt", body.logprobs, constraint)
         before, start = prompt, 0
-        if model.is_encoder_decoder:  # its answer is a text of its own
+        if model.is_encoder_decoder:  # its output does not continue the prompt
             before = []
         elif body.logprobs is not None:
             start = _characters(language, given)
@@ -104,7 +105,7 @@ def _stops(
 
 
 def _tokens(model: Generator, language: Language, prompt: str) -> list[int]:
-    with blaming("prompt"):
+    with as_bad_request("prompt"):
         refuse_if_far_too_long(language.prompts, prompt, model.context)
         return language.prompts.completion(prompt)
 
@@ -120,28 +121,28 @@ def _requests(
     body: ChatBody | CompletionBody,
     prompt: Sequence[int],
     prompt_param: str,
-    alternatives: int | None,
+    top_logprobs: int | None,
     constraint: Constraint | None,
 ) -> list[Request]:
-    """One for each of a prompt's `n` choices. Each has the seed after that of the one before."""
+    """One request for each of a prompt's `n` choices. Choice `i` has the seed `seed + i`."""
     variant = model.variants[body.model]
     settings = _settings(model, variant.language, body)
-    first = Request(prompt, _max_tokens(body), settings, None, variant.adapter, alternatives)
-    with blaming(prompt_param):
+    first = Request(prompt, _max_tokens(body), settings, None, variant.adapter, top_logprobs)
+    with as_bad_request(prompt_param):
         model.engine.check(first)
         if body.min_tokens:
             model.engine.check(replace(first, max_new_tokens=body.min_tokens))
     shared: list[Processor] = []
     if body.logit_bias:
-        with blaming("logit_bias"):
+        with as_bad_request("logit_bias"):
             shared.append(logit_bias(body.logit_bias, model.vocabulary))
 
-    given = 1 if model.is_encoder_decoder else len(prompt)  # a decoder starts from one token
+    start = 1 if model.is_encoder_decoder else len(prompt)  # the first generated position
     requests = []
     for number in range(body.n):
         processors = list(shared)
         if body.presence_penalty or body.frequency_penalty:
-            processors.append(penalties(given, body.presence_penalty, body.frequency_penalty))
+            processors.append(penalties(start, body.presence_penalty, body.frequency_penalty))
         if constraint is not None:
             processors.append(constraint())
         seed = None if body.seed is None else (body.seed + number) % 2**64
@@ -156,7 +157,11 @@ def _max_tokens(body: ChatBody | CompletionBody) -> int | None:
 
 
 def _settings(model: Generator, language: Language, body: GenerationBody) -> dict[str, object]:
-    """The request's, then the model's, then OpenAI's. transformers' own would add a top_k of 50."""
+    """The keywords for `generate`.
+
+    A sampling setting comes from the request, else from the model, else from OpenAI's defaults.
+    transformers' own defaults are not used, since they would add a `top_k` of 50.
+    """
     asked = {name: getattr(body, name) for name in _OPENAI_SAMPLING}
     sampling = dict(_OPENAI_SAMPLING)
     for name in sampling:
@@ -167,7 +172,7 @@ def _settings(model: Generator, language: Language, body: GenerationBody) -> dic
     is_greedy = is_left_to_model and model.defaults.do_sample is False
 
     settings: dict[str, object] = {"do_sample": False}
-    if not is_greedy and (temperature := sampling["temperature"] or 0) >= _COLDEST:
+    if not is_greedy and (temperature := sampling["temperature"] or 0) >= _MIN_TEMPERATURE:
         top_k = max(sampling["top_k"] or 0, 0)
         settings = {
             **sampling,
@@ -194,25 +199,25 @@ def _answer_schema(body: GenerationBody) -> Json | None:
 def _format_constraint(language: Language, body: GenerationBody) -> Constraint | None:
     if (schema := _answer_schema(body)) is None:
         return None
-    with blaming("response_format"):
-        return _checked(body, language.grammars.json_schema(schema), "response_format")
+    with as_bad_request("response_format"):
+        return _checked_constraint(body, language.grammars.json_schema(schema), "response_format")
 
 
-def _checked(body: GenerationBody, constraint: Constraint, param: str) -> Constraint:
+def _checked_constraint(body: GenerationBody, constraint: Constraint, param: str) -> Constraint:
     for name in ("min_tokens", "ignore_eos"):
         if getattr(body, name):
-            raise unsupported(name, f"{name} cannot be honoured where a schema ends the answer")
-    return lambda: partial(_guide, constraint(), param)
+            raise unsupported(name, f"{name} is not supported together with a schema")
+    return lambda: partial(_run_grammar, constraint(), param)
 
 
-def _guide(processor: Processor, param: str, ids: Tensor, scores: Tensor) -> Tensor:
-    """A schema may prove too complex only in the middle of an answer."""
-    with blaming(param):
+def _run_grammar(processor: Processor, param: str, ids: Tensor, scores: Tensor) -> Tensor:
+    """A schema may turn out too complex in the middle of a reply, which is still a bad request."""
+    with as_bad_request(param):
         return processor(ids, scores)
 
 
 def _strings(value: object) -> list[str]:
-    """The values that a template may show."""
+    """Every string nested in a JSON value, apart from the keys."""
     strings, pending = [], [value]
     while pending:
         if isinstance(item := pending.pop(), str):

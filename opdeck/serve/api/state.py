@@ -1,4 +1,4 @@
-"""What the routes share: the model, whether it takes work, and how much it has taken."""
+"""The state that the routes share: the model, the server's status and the queue's occupancy."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,7 @@ class State:
         self.has_loaded = False
         self.is_stopping = False
         self._is_closed = False
-        self.places_taken = 0  # one for each sequence, until its answer is sent
+        self.open_sequences = 0  # accepted, and not yet answered in full
         self._workers = ThreadPoolExecutor(_WORKERS, "opdeck-text")
 
     def start(self, model: Generator | Encoder, thread: ModelThread) -> None:
@@ -40,7 +40,7 @@ class State:
             thread.stop()
 
     def close(self) -> None:
-        """HTTP has ended, so the model's thread ends too."""
+        """Called when the HTTP server has ended. It stops the model's thread too."""
         self._is_closed = True
         self._workers.shutdown(wait=False, cancel_futures=True)
         if self.has_loaded:
@@ -63,22 +63,22 @@ class State:
 
     def require_room(self, sequences: int) -> None:
         self.require_ready()
-        places = self.model.max_batch + self.model.max_queue
-        if sequences > places:
-            message = f"this request has {sequences} sequences, and the server holds {places}"
+        capacity = self.model.max_batch + self.model.max_queue
+        if sequences > capacity:
+            message = f"this request has {sequences} sequences, and the limit is {capacity}"
             raise ApiError(429, message, code="queue_full", headers={"x-should-retry": "false"})
-        if self.places_taken + sequences > places:
-            message = f"the queue is full: {self.places_taken} of {places} places are taken"
+        if self.open_sequences + sequences > capacity:
+            message = f"the queue is full: {self.open_sequences} of {capacity} sequences are open"
             raise ApiError(429, message, code="queue_full", headers={"retry-after": "1"})
 
     @contextlib.contextmanager
-    def places(self, sequences: int) -> Iterator[None]:
+    def reserve(self, sequences: int) -> Iterator[None]:
         self.require_room(sequences)
-        self.places_taken += sequences
+        self.open_sequences += sequences
         try:
             yield
         finally:
-            self.places_taken -= sequences
+            self.open_sequences -= sequences
 
-    async def off_the_loop(self, work: Callable[[], T]) -> T:
+    async def run_in_worker(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._workers, work)

@@ -1,4 +1,8 @@
-"""How a model writes tool calls. Its template's rendering of an example shows that."""
+"""The formats in which models write tool calls, and their parsers.
+
+There is no list of models. `find_format` renders an example call with the chat template, derives
+candidate formats from that text, and keeps the first one that parses the example back.
+"""
 
 import ast
 import contextlib
@@ -43,16 +47,19 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class JsonFormat:
-    """A JSON object for each call, or one list of them. With no opening, it begins the reply."""
+    """Each call is a JSON object, or all are one JSON list, between two markers.
+
+    If there is no opening marker, the JSON must begin the reply.
+    """
 
     opening: str = ""
     closing: str = ""
-    padding: str = ""  # between those and the JSON
+    padding: str = ""  # the white space between a marker and the JSON
     is_list: bool = False
     name_key: str = "name"
     arguments_key: str = "arguments"
-    divider: str = ""  # if there is one, a call is the name, this, and the arguments' object
-    id_mark: str = ""  # if there is one, this and an id follow the name
+    divider: str = ""  # if set, a call is written as: name, divider, arguments
+    id_mark: str = ""  # if set, this marker and a call id follow the name
 
     @property
     def bracket(self) -> str:
@@ -63,7 +70,7 @@ class JsonFormat:
         return f"{self.opening} {self.id_mark} {self.divider} {self.closing}"
 
     def read(self, text: str, tools: list[Json]) -> Iterator[str | Call]:
-        """The calls in a text that starts with one, and all else in it."""
+        """Splits a text that starts with a call into its calls and the content between them."""
         names = {tool["function"]["name"] for tool in tools}
         return _scan(text, self.opening, partial(self._read_one, names=names))
 
@@ -99,7 +106,7 @@ class JsonFormat:
 
 
 class TaggedFormat:
-    """Tags surround the name, and each argument's key and value. A string is written as it is."""
+    """XML-like tags surround the name, and each argument's key and value. Strings are unquoted."""
 
     def __init__(self, example: re.Match[str], two_calls: str, uses_cdata: bool) -> None:
         head, after_name, before_text, after_value, before_number, tail = example.groups()
@@ -150,7 +157,7 @@ class TaggedFormat:
 
 @dataclass(frozen=True)
 class DescribedFormat:
-    """One that a response template of transformers describes."""
+    """A format that one of transformers' response templates describes, and its parser reads."""
 
     opening: str
     marks: str  # a text with every token that marks a part of a call
@@ -169,7 +176,7 @@ class DescribedFormat:
 
         fields = {"tool_calls": self.field, "content": {"content": "text"}}
         parser = ResponseParser({"start_anchor": "\0", "fields": fields}, prefix="", tools=tools)
-        # What only the end of the text would close has been cut off.
+        # A call that only the end of the text would close was truncated, and does not count.
         closed = [
             event["value"]
             for event in parser.feed(text + "\n\n")
@@ -185,7 +192,7 @@ Format = JsonFormat | TaggedFormat | DescribedFormat
 
 
 def find_format(tokenizer: "PreTrainedTokenizerBase") -> Format | None:
-    """The first that reads the template's examples rightly."""
+    """The first candidate that parses the template's example calls correctly, if there is one."""
     template = Template(tokenizer)
     if not template.knows_tools:
         return JsonFormat(OPENING, CLOSING, "\n")
@@ -199,7 +206,7 @@ def find_format(tokenizer: "PreTrainedTokenizerBase") -> Format | None:
 
 
 def new_id() -> str:
-    """Nine letters and digits, since Mistral's templates take no other id back."""
+    """A call id of nine letters and digits, since Mistral's templates accept no other form."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 
@@ -211,6 +218,7 @@ def _count_calls(format: Format, example: str) -> int:
 def _candidates(
     example: str, two_calls: str, tokenizer: "PreTrainedTokenizerBase"
 ) -> Iterator[Format]:
+    """The formats that could have produced `example`: JSON, then tagged, then described ones."""
     for bracket in re.finditer(r"[\[{]", example):
         try:
             value, end = _decode(example, bracket.start())
@@ -295,7 +303,7 @@ def _types_of(schema: object, root: Json) -> set[str]:
 
 
 def _typed(text: str, types: set[str]) -> object:
-    """It is a string unless it spells, in JSON or Python, something else that the schema allows."""
+    """Parses an unquoted argument as a JSON or Python literal, if the schema allows that type."""
     if types != {"string"}:
         for parse in (json.loads, ast.literal_eval):
             with contextlib.suppress(*_MALFORMED, SyntaxError, MemoryError):

@@ -1,7 +1,7 @@
-"""Turns tokens into text as they come.
+"""Incremental detokenization, with stop strings.
 
-It joins each token's bytes. The tokenizers library's `DecodeStream` decodes a run of broken
-characters again for each token, and raises where a byte spoils those that it has given out.
+It concatenates each token's bytes. The tokenizers library's `DecodeStream` is not used: it decodes
+a run of invalid UTF-8 again for each token, and raises if a byte changes text that it has returned.
 """
 
 import codecs
@@ -16,10 +16,10 @@ if TYPE_CHECKING:
 
 
 class Detokenizer:
-    """The pieces join to what the new tokens add to the prompt's text, up to a stop string.
+    """Returns, piece by piece, the text that new tokens add to the prompt, up to a stop string.
 
-    With no `prompt_ids` they are a text of their own, as a chat's reply is. Special tokens add
-    nothing, but for those in `shown`. Bytes that make no character become U+FFFD.
+    Without `prompt_ids`, the tokens begin a new text, as a chat's reply does. Special tokens are
+    skipped, except for those in `shown`. Invalid UTF-8 becomes U+FFFD.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class Detokenizer:
                 self._decoder.decode(self.token_bytes(id))
 
     def push(self, token_id: int) -> str:
-        """The text that is now safe to send: whole characters that begin no stop string."""
+        """The text that is now safe to send: whole characters that cannot begin a stop string."""
         if self.is_stopped or self._is_skipped(token_id):
             return ""
         data = self.token_bytes(token_id)
@@ -77,7 +77,7 @@ class Detokenizer:
         if not self._stop:
             return text
         text = self._held + text
-        # The one that ends first counts, so that the result does not depend on the tokens.
+        # The stop string that ends first wins, so the result is independent of token boundaries.
         found = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]
         if found:
             self.is_stopped, self._held = True, ""
@@ -88,7 +88,7 @@ class Detokenizer:
 
 
 def unfinished_start(text: str, word: str) -> int:
-    """Where the longest end of `text` that begins `word` starts, or else the text's length."""
+    """The start of the longest suffix of `text` that is a prefix of `word`, or `len(text)`."""
     start = text.find(word[0], max(len(text) - len(word) + 1, 0))
     while start >= 0 and not word.startswith(text[start:]):
         start = text.find(word[0], start + 1)

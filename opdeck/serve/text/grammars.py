@@ -1,9 +1,9 @@
-"""Holds a reply to a JSON schema or another grammar, with llguidance.
+"""Constrained decoding with llguidance: holds a reply to a JSON schema or a Lark grammar.
 
-A keyword of JSON Schema that cannot be enforced is refused, and so is a `$ref` to anything outside
-the schema. Words that the standard does not know are annotations, as for any validator. Properties
-come in the schema's order. A request's schemas may have 200,000 characters, and each of them 1,000
-property names and about 100 definitions. A run of white space ends after 40 characters.
+A JSON Schema keyword that cannot be enforced is refused, and so is a `$ref` to anything outside the
+schema. Keywords that the standard does not define are annotations, as for any validator. Properties
+are generated in the schema's order, and a run of white space ends after 40 characters. A request's
+schemas may have 200,000 characters together; `schemas.py` has the limits on each one.
 """
 
 import json
@@ -29,10 +29,10 @@ if TYPE_CHECKING:
 Constraint = Callable[[], Processor]  # makes the processor of one sequence
 
 WHITESPACE = r"[ \n\t]{1,40}"
-# Otherwise fixed text must be split as the tokenizer splits it, which may change it: ▁ to a space.
+# Forcing would tokenize the grammar's literals, which can change them: ▁ becomes a space.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
-_LONGEST_GRAMMAR = 200_000  # characters
-_LONGEST_TRIGGER = 256  # bytes
+_MAX_GRAMMAR_LENGTH = 200_000  # characters
+_MAX_TRIGGER_LENGTH = 256  # bytes
 # The library's own limits bound the grammar that a schema grows into, and each mask's work.
 _LIMITS = LLParserLimits(max_grammar_size=60_000, verbose_errors=False)
 
@@ -53,7 +53,7 @@ class Grammars:
         return self.lark(f"start: {self.schema_rule(schema)}")
 
     def schema_rule(self, schema: Json) -> str:
-        """A schema, in the Lark syntax of llguidance."""
+        """The rule for a JSON schema, in llguidance's Lark syntax."""
         if not isinstance(schema, dict):
             raise ValueError("a JSON schema must be an object")
         if "x-guidance" in schema:  # it could turn off the checks and the limits
@@ -63,7 +63,7 @@ class Grammars:
         return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_pattern": WHITESPACE}})
 
     def text_rule(self, text: str) -> str:
-        """A fixed text in that syntax, with its control tokens as tokens."""
+        """The rule for a literal text, in which control tokens match by their ids."""
         rules = []
         for index, piece in enumerate(self._vocabulary.control_pattern.split(text)):
             if index % 2:
@@ -73,20 +73,20 @@ class Grammars:
         return " ".join(rules)
 
     def lark(self, grammar: str, trigger: re.Pattern[bytes] | None = None) -> Constraint:
-        """With a `trigger`, a reply is free until it has written that, and the grammar follows."""
-        if len(grammar) > _LONGEST_GRAMMAR:
-            raise ValueError(f"the schemas are longer than {_LONGEST_GRAMMAR} characters")
+        """Compiles a grammar. With a `trigger`, it applies only once the reply has matched that."""
+        if len(grammar) > _MAX_GRAMMAR_LENGTH:
+            raise ValueError(f"the schemas are longer than {_MAX_GRAMMAR_LENGTH} characters")
         tables = self._load_tables()
         matcher = LLMatcher(tables, _OPTIONS + grammar, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # it finds a grammar that nothing fits
+        matcher.compute_bitmask()  # detects an unsatisfiable grammar
         _check(matcher)
 
         def start() -> Processor:
             with self._lock:
                 own = matcher.deep_copy()
             if trigger is None:
-                return _Guide(own)
-            return _WaitingGuide(own, trigger, tables, self._vocabulary)
+                return _GrammarProcessor(own)
+            return _LazyGrammarProcessor(own, trigger, tables, self._vocabulary)
 
         return start
 
@@ -107,7 +107,9 @@ class Grammars:
             return self._tables
 
 
-class _Guide:
+class _GrammarProcessor:
+    """A logits processor that masks every token that the grammar does not allow next."""
+
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
         self._seen: int | None = None
@@ -126,7 +128,9 @@ class _Guide:
         return [] if seen is None else ids[0, seen:].tolist()
 
 
-class _WaitingGuide(_Guide):
+class _LazyGrammarProcessor(_GrammarProcessor):
+    """Masks nothing until the generated text matches `trigger`."""
+
     def __init__(
         self,
         matcher: LLMatcher,
@@ -144,19 +148,19 @@ class _WaitingGuide(_Guide):
         if self._is_waiting:
             self._text += b"".join(map(self._vocabulary.token_bytes, self._new_tokens(ids)))
             if match := self._trigger.search(self._text, self._searched):
-                # The last token may reach into the grammar's part. If that does not fit, the
-                # trigger was only mentioned.
+                # The last token may extend past the trigger. If the grammar rejects that text, the
+                # model has only mentioned the trigger, and is not starting a call.
                 ahead = self._tables.tokenize_bytes(bytes(self._text[match.end() :]))
                 if not ahead or self._matcher.validate_tokens(ahead) == len(ahead):
                     self._is_waiting = not self._matcher.consume_tokens(ahead)
                 self._searched = match.start() + 1
-            self._searched = max(self._searched, len(self._text) - _LONGEST_TRIGGER)
+            self._searched = max(self._searched, len(self._text) - _MAX_TRIGGER_LENGTH)
         return scores.clone() if self._is_waiting else super().__call__(ids, scores)
 
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        # A line number, a listing and the library's options are not those of the client's schema.
+        # Strip llguidance's line numbers, listing and advice, which concern our grammar.
         ours = r"^at \S+ |\n +\d+ \|.*| Enable '.*|; either increase .*"
         reason = re.sub(ours, "", matcher.get_error(), flags=re.DOTALL)
         raise ValueError(f"the schema cannot be enforced: {reason[:300]}")

@@ -1,4 +1,4 @@
-"""OpenAI's messages and tools, checked and put as chat templates read them."""
+"""Validates OpenAI's messages and tools, and converts them to the form that templates read."""
 
 import json
 import re
@@ -9,14 +9,14 @@ Json = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content")
-_DEEPEST = 64
-_LONGEST_CHAT = 2048  # some templates go through all messages, or all calls, for each message
+_MAX_DEPTH = 64
+_MAX_MESSAGES = 2048  # some templates go through all messages, or all calls, for each message
 
 
 def check_text(value: object, where: str, depth: int = 0) -> None:
     """Refuses what no tokenizer or template can take, anywhere inside a JSON value."""
-    if depth > _DEEPEST:
-        raise ValueError(f"{where} is nested more than {_DEEPEST} levels deep")
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"{where} is nested more than {_MAX_DEPTH} levels deep")
     if isinstance(value, str):
         try:
             value.encode()
@@ -32,12 +32,12 @@ def check_text(value: object, where: str, depth: int = 0) -> None:
 
 
 def read_messages(messages: Sequence[Json]) -> list[Json]:
-    """Each content becomes one string, with a line break between parts, and arguments a dict."""
+    """Joins each message's content parts with line breaks, and parses tool call arguments."""
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError("messages must be a list of at least one message")
     read = [_read_message(each, f"messages[{index}]") for index, each in enumerate(messages)]
-    if max(len(read), sum(len(each.get("tool_calls", ())) for each in read)) > _LONGEST_CHAT:
-        raise ValueError(f"a chat may have at most {_LONGEST_CHAT} messages, and as many calls")
+    if max(len(read), sum(len(each.get("tool_calls", ())) for each in read)) > _MAX_MESSAGES:
+        raise ValueError(f"a chat may have at most {_MAX_MESSAGES} messages, and as many calls")
     return read
 
 

@@ -1,7 +1,8 @@
 """Turns a client's chat or text into token ids.
 
-In a chat, only the template makes control tokens: those that a client types stay text, wherever
-they are. A plain completion's author writes the whole prompt, so there they count as tokens.
+In a chat, only the template may produce control tokens. Any that a client types are encoded as
+text, so that a message cannot forge a role. A plain completion's author writes the whole prompt, so
+there they count as tokens.
 """
 
 import re
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 Value = TypeVar("Value")
 
-# Templates find their way through calls and tools by these.
+# Templates look up these keys in calls and tools, so they are never masked.
 _KEYWORDS = {"id", "type", "function", "name", "arguments", "description", "parameters"}
 _KEYWORDS |= {"properties", "required", "items", "enum"}
 
@@ -31,9 +32,9 @@ class Prompts:
         self._beginning = tokenizer.bos_token_id
         self._control_ids = frozenset(vocabulary.controls.values())
 
-        # A template may join, trim or cut a client's strings, so no search of them finds every
-        # token. But a token that a client has a part in takes one of its brackets from them, or
-        # else its whole name.
+        # A template may join, trim or split a client's strings, so searching them for control
+        # tokens would miss some. But any token that a client contributes to gets either a bracket
+        # or its whole name from the client's text. So those are what `_Mask` hides.
         ends = {letter for token in vocabulary.controls for letter in (token[0], token[-1])}
         brackets = {letter for letter in ends if not re.match(r"""[\w\s"'\\]""", letter)}
         bare = [token for token in vocabulary.controls if token[0] not in brackets]
@@ -67,7 +68,7 @@ class Prompts:
         masked = masked_chat, mask.hide(listed), masked_options
         pieces = self._vocabulary.control_pattern.split(self._template.render(*masked))
 
-        # If the chat as it stands makes no others, it gets the ids of `apply_chat_template`.
+        # If the unmasked chat has no other control tokens, use the ids of `apply_chat_template`.
         if not self._template.left_out(chat, listed, options):
             text = self._template.render(chat, listed, options)
             ids = self._vocabulary.encode(text, add_special_tokens=False)
@@ -80,20 +81,20 @@ class Prompts:
         return self._vocabulary.encode_pieces(pieces)
 
     def completion(self, text: str) -> list[int]:
-        """With the tokens that the tokenizer adds, but no second beginning-of-sequence token."""
+        """Encodes a prompt with the tokenizer's special tokens, but never with two BOS tokens."""
         encode = partial(self._vocabulary.encode, add_special_tokens=True)
         ids = encode(*_checked([text], "the prompt"))
         if ids[:2] == [self._beginning] * 2 and encode("")[:1] == ids[:1]:
             return ids[1:]
         return ids
 
-    def ordinary(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's ids, with the tokens that the tokenizer adds and no other control token."""
+    def encode_inputs(self, texts: Sequence[str]) -> list[list[int]]:
+        """Encodes texts to embed. The tokenizer adds its special tokens; typed ones stay text."""
         return self._vocabulary.encode_ordinary(_checked(texts, "the input"))
 
 
 class _Mask:
-    """Puts numbers in the place of risky text: they pass through JSON, trimming and any case."""
+    """Replaces risky characters by digits, which survive JSON escaping, trimming and casing."""
 
     def __init__(self, risky: re.Pattern[str], names: set[str]) -> None:
         self._risky, self._names = risky, names

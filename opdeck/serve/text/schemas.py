@@ -7,10 +7,10 @@ from operator import mul
 
 from .messages import Json
 
-_MOST_ENTRIES = {"properties": 1000, "required": 1000, "patternProperties": 16, "oneOf": 500}
-_DEEPEST_REFERENCES = 500  # levels of nesting, if each reference led on to the next
-_LONGEST_PATTERNS = 20_000  # characters in all; one of a pattern that ignores case counts as 40
-_MOST_BRANCHES = 10_000  # of the patterns that one string may have to match together
+_MAX_ENTRIES = {"properties": 1000, "required": 1000, "patternProperties": 16, "oneOf": 500}
+_MAX_REFERENCE_DEPTH = 500  # levels of nesting, if each reference led on to the next
+_MAX_PATTERN_LENGTH = 20_000  # characters in all; one of a pattern that ignores case counts as 40
+_MAX_BRANCHES = 10_000  # of the patterns that one string may have to match together
 _APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf"}
 _HOLDERS = {"pattern", "properties", "additionalProperties", "items", "prefixItems"}
 
@@ -22,7 +22,7 @@ def check_cost(schema: Json) -> None:
 
 def _check_size(schema: Json) -> None:
     """llguidance recurses over references and properties: too many would overflow its stack."""
-    entries: dict[str, set[str]] = {keyword: set() for keyword in _MOST_ENTRIES}
+    entries: dict[str, set[str]] = {keyword: set() for keyword in _MAX_ENTRIES}
     depths: dict[tuple[int, str], int] = {}  # of each reference, by the part that it is relative to
 
     def visit(value: object, depth: int, base: int) -> None:
@@ -40,9 +40,9 @@ def _check_size(schema: Json) -> None:
                 visit(item, depth + 1, base)
 
     visit(schema, 0, 0)
-    if sum(depths.values()) > _DEEPEST_REFERENCES:
+    if sum(depths.values()) > _MAX_REFERENCE_DEPTH:
         raise ValueError(f"the schema refers to too many definitions: {len(depths)}")
-    for keyword, most in _MOST_ENTRIES.items():
+    for keyword, most in _MAX_ENTRIES.items():
         if len(entries[keyword]) > most:
             raise ValueError(f"the schema has more than {most} different entries in {keyword}")
 
@@ -51,7 +51,7 @@ def _check_patterns(schema: Json) -> None:
     """llguidance's limits bound neither the folding of case nor the intersection of patterns."""
     everywhere = _patterns_in(schema)
     weights = (40 if re.search(r"\(\?[a-zA-Z]*i", each) else 1 for each in everywhere)
-    if sum(map(mul, weights, map(len, everywhere))) > _LONGEST_PATTERNS:
+    if sum(map(mul, weights, map(len, everywhere))) > _MAX_PATTERN_LENGTH:
         raise ValueError("the schema's patterns are too long")
 
     joined: set[str] = set()
@@ -62,7 +62,7 @@ def _check_patterns(schema: Json) -> None:
             if refers:
                 break
     branches = (2 + sum(map(pattern.count, "|*+?{")) for pattern in joined)
-    if len(joined) > 1 and math.prod(branches) > _MOST_BRANCHES:
+    if len(joined) > 1 and math.prod(branches) > _MAX_BRANCHES:
         raise ValueError("the schema combines too many patterns, as allOf does: write them as one")
 
 

@@ -1,7 +1,7 @@
-"""A model's chat template. What it can show is found by rendering examples.
+"""A model's chat template. What it supports is found by rendering example chats.
 
-Where it does not show tools, calls and results, they are written into the messages: the tools
-into the system message, with the request to call them as JSON between <tool_call> tags.
+If it does not render tools, calls and results, they are written into the messages. The tools then
+go into the system message, with an instruction to call them as JSON between <tool_call> tags.
 """
 
 import inspect
@@ -47,18 +47,18 @@ class Template:
         self._tokenizer = tokenizer
         sources = tokenizer.chat_template or ""
         self.source = "\n".join(sources.values()) if isinstance(sources, dict) else sources
-        self._takes_parts = False
+        self._takes_parts = False  # whether it wants each content as a list of parts
         if _QUESTION["content"] not in self._try([_QUESTION]):
-            self._takes_parts = True  # to try them
+            self._takes_parts = True  # for the trial on the next line
             self._takes_parts = _QUESTION["content"] in self._try([_QUESTION])
         self._shows_system = _SYSTEM["content"] in self._try([_SYSTEM, _QUESTION])
         used = self._try([_QUESTION, _CALL, _RESULT], EXAMPLE_TOOLS)
         self.knows_tools = all(f"example {word}" in used for word in ("purpose", "place", "result"))
-        # With its own words, and those that it puts together from pieces.
-        self.wording = self.source + used + self._try([_QUESTION, _ANSWER, _QUESTION])
+        # The rendered examples show the tags that its source only assembles from pieces.
+        self.own_text = self.source + used + self._try([_QUESTION, _ANSWER, _QUESTION])
 
     def example_calls(self, count: int) -> str:
-        """What the model writes to make the example's call so often, or "" if that is unknown."""
+        """The text of an assistant turn with `count` example calls, or "" if that is unknown."""
         calling = _CALL | {"tool_calls": _CALLS * count}
         answered = self._try([_QUESTION, _ANSWER], EXAMPLE_TOOLS, add_generation_prompt=False)
         called = self._try([_QUESTION, calling], EXAMPLE_TOOLS, add_generation_prompt=False)
@@ -75,7 +75,7 @@ class Template:
                 raise ValueError(f"the model's chat template has no option {name!a}")
 
     def adapt(self, messages: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json]]:
-        """The messages and tools to render, in which the template finds all that they say."""
+        """Writes tools, calls and results into the messages, if the template cannot show them."""
         if self.knows_tools:
             return messages, tools
         adapted: list[Json] = []
@@ -86,7 +86,7 @@ class Template:
             if message["role"] == "tool":
                 message, lines = {"role": "user"}, ["<tool_response>", *lines, "</tool_response>"]
             if message["role"] == "user" and index and messages[index - 1]["role"] == "tool":
-                lines.insert(0, adapted.pop()["content"])  # many templates demand turns
+                lines.insert(0, adapted.pop()["content"])  # many templates need alternation
             adapted.append({**message, "content": "\n".join(lines)})
             adapted[-1].pop("tool_calls", None)
         if tools:
@@ -115,9 +115,9 @@ class Template:
         return str(text)
 
     def left_out(self, messages: list[Json], tools: list[Json], options: Json) -> str:
-        """Names a part of the chat that the template does not show, or nothing.
+        """Names a part of the chat that the template drops, or returns "".
 
-        A template may drop the model's own asides: its thoughts, and its words beside a call.
+        A template may drop the assistant's earlier reasoning, and its text beside a tool call.
         """
         # The template may move or reword a part, so each gets a label that can be found.
         secret = secrets.randbits(64)

@@ -1,9 +1,9 @@
 """Makes a model call tools as a request asks, and finds the calls in its reply.
 
 A grammar enforces `required`, a named function, and the schemas of `strict` tools. Otherwise the
-model writes freely, in its own format. Content is sent as it comes, and calls whole, at the end.
-What is malformed, cut off or names no tool comes back as content. A model whose format cannot be
-read is refused for `auto`; a call that it is required to make is plain JSON.
+model writes freely, in its own format. Content is streamed as it comes, and calls are sent whole,
+at the end. A call that is malformed, truncated or names no tool comes back as content. If the
+model's format cannot be parsed, `auto` is refused, and a required call is generated as plain JSON.
 """
 
 import re
@@ -29,7 +29,7 @@ class ToolParser:
     def __init__(self, format: Format | None, tools: list[Json], is_parallel: bool) -> None:
         self._format, self._tools, self._is_parallel = format, tools, is_parallel
         self._pending = ""  # white space, and what may become an opening
-        self._held: list[str] = []  # all from the first opening on
+        self._held: list[str] = []  # everything from the first opening marker on
 
     def push(self, text: str) -> list[str | ToolCall]:
         if self._format is None:
@@ -95,7 +95,7 @@ class Tools:
         parallel_tool_calls: bool | None = None,
         answer: Json | None = None,
     ) -> ToolUse:
-        """`answer` is the schema of the reply, if the model may choose to call nothing."""
+        """`answer` is the `response_format` schema, which applies if the model calls no tool."""
         functions = read_tools(tools)
         if tool_choice == "none" or (not functions and tool_choice in (None, "auto")):
             return ToolUse()
@@ -104,16 +104,17 @@ class Tools:
         if tool_choice in (None, "auto") and answer is not None:
             if not (isinstance(format, JsonFormat) and format.opening):
                 raise ValueError(
-                    "opdeck cannot hold this model to either a call or the response_format: "
+                    "this model does not support tool_choice 'auto' with a response_format: "
                     "set tool_choice to 'none' or 'required', or name a function"
                 )
             constraint = self._constrain(format, functions, is_parallel, True, answer)
         elif tool_choice in (None, "auto"):
             is_strict = any(function.get("strict") for function in functions.values())
             if format is None or (is_strict and not isinstance(format, JsonFormat)):
+                action = "enforce strict schemas in" if format else "read"
                 raise ValueError(
-                    f"opdeck cannot {'keep strict' if format else 'read'} the tool calls that this "
-                    "model writes by itself: set tool_choice to 'required', or name a function"
+                    f"opdeck cannot {action} this model's own format of tool calls: "
+                    "set tool_choice to 'required', or name a function"
                 )
             if is_strict and isinstance(format, JsonFormat):
                 constraint = self._constrain(format, functions, is_parallel, is_forced=False)
@@ -136,6 +137,7 @@ class Tools:
         is_forced: bool,
         answer: Json | None = None,
     ) -> Constraint:
+        """The grammar of the calls. Unless `is_forced`, it starts only at an opening marker."""
         text = self._grammars.text_rule
         opening = text(format.opening + format.padding)
         closing = text(format.padding + format.closing) if format.closing else ""

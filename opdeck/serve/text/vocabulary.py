@@ -1,4 +1,4 @@
-"""What is worked out once for a tokenizer: its control tokens, and each token's bytes."""
+"""Facts that are computed once for a tokenizer: its control tokens, and each token's bytes."""
 
 import abc
 import copy
@@ -31,18 +31,18 @@ def vocabulary_of(tokenizer: "PreTrainedTokenizerBase") -> "Vocabulary":
 
 
 class Vocabulary(abc.ABC):
-    """Control tokens are the special ones, and the added tags that shape a chat."""
+    """Control tokens are the special tokens, and the added tags that structure a chat."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self.chat_template = tokenizer.chat_template
         added = tokenizer.added_tokens_decoder
         special = {id for id, token in added.items() if token.special}
         self.special_ids = frozenset({*special, *tokenizer.all_special_ids})
-        wording = Template(tokenizer).wording
+        template_text = Template(tokenizer).own_text
         self.controls = {
             token.content: id
             for id, token in added.items()
-            if _is_control(token.content, id in self.special_ids, wording)
+            if _is_control(token.content, id in self.special_ids, template_text)
         }
         longest_first = sorted(self.controls, key=len, reverse=True)
         self.control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
@@ -50,15 +50,15 @@ class Vocabulary(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """As the tokenizer does."""
+        """Encodes as the tokenizer does, so that a typed control token becomes that token."""
 
     @abc.abstractmethod
     def encode_ordinary(self, texts: list[str]) -> list[list[int]]:
-        """With the tokens that the tokenizer adds, and no other control token."""
+        """Adds the tokenizer's special tokens, and encodes typed control tokens as text."""
 
     @abc.abstractmethod
     def encode_pieces(self, pieces: list[str]) -> list[int]:
-        """Ordinary texts and control tokens by turns, as `control_pattern` splits a text."""
+        """Encodes alternating texts and control tokens, as `control_pattern.split` gives them."""
 
     def control_ids_in(self, text: str) -> set[int]:
         """The ids of the control tokens that occur in `text`."""
@@ -89,7 +89,7 @@ class Vocabulary(abc.ABC):
 
 
 class PythonVocabulary(Vocabulary):
-    """That of a tokenizer written in Python, as ByT5's and Marian's are."""
+    """For a tokenizer that is written in Python, as ByT5's and Marian's are."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         super().__init__(tokenizer)
@@ -137,10 +137,11 @@ class PythonVocabulary(Vocabulary):
 
 
 class FastVocabulary(Vocabulary):
-    """That of a tokenizer of the tokenizers library.
+    """For a tokenizer of the tokenizers library.
 
-    `_whole` is a copy of it that no other code sets to pad or truncate. `sealed` has the same ids,
-    but knows its control tokens only by secret names, so that no text can make one.
+    `_whole` is a private copy of it, on which no other code can enable padding or truncation.
+    `sealed` has the same ids, but renames its control tokens to random strings, so that no client's
+    text can produce one.
     """
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
@@ -217,17 +218,17 @@ class FastVocabulary(Vocabulary):
 
 
 def _encode(tokenizer: Tokenizer, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
-    """The call for batches lets go of the GIL."""
+    """Uses the batch method even for one text, because that one releases the GIL."""
     encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
     return [encoding.ids for encoding in encodings]
 
 
-def _is_control(token: str, is_special: bool, wording: str) -> bool:
+def _is_control(token: str, is_special: bool, template_text: str) -> bool:
     """Other added tokens, such as runs of spaces, new words or HTML's tags, are ordinary text."""
     if len(token.strip()) < 2:
         return False
     is_tag = not token.strip()[0].isalnum() and re.search(r"[^\W\d_]", token) is not None
-    return is_special or token.startswith(("<|", "<｜")) or (is_tag and token in wording)
+    return is_special or token.startswith(("<|", "<｜")) or (is_tag and token in template_text)
 
 
 def _byte_alphabet() -> dict[str, int]:

@@ -23,16 +23,14 @@ def test_a_bias_is_added_at_each_step(mapping, expected):
 
 
 @pytest.mark.parametrize(
-    ("make", "error"),
+    ("mapping", "error"),
     [
-        (lambda: penalties(1, 2.5, 0), "presence_penalty must be a number from -2 to 2"),
-        (lambda: penalties(1, 0, float("nan")), "frequency_penalty"),
-        (lambda: logit_bias({"-1": 1}), "token ids"),
-        (lambda: logit_bias({"1": 101}), "from -100 to 100"),
-        (lambda: logit_bias({"3": 1}, 3), "names token 3"),
-        (lambda: logit_bias({"3": 1})(torch.zeros(1, 1), torch.ones(1, 3)), "names token 3"),
+        ({"-1": 1}, "token ids"),
+        ({"1": 101}, "from -100 to 100"),
+        ({"1": True}, "must be a number"),
+        ({"3": 1}, "names token 3"),
     ],
 )
-def test_bad_values_are_refused(make, error):
+def test_a_bad_bias_is_refused(mapping, error):
     with pytest.raises(ValueError, match=error):
-        make()
+        logit_bias(mapping, 3)

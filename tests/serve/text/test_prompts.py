@@ -76,7 +76,7 @@ def test_they_get_the_ids_of_ordinary_text(make_tokenizer, kind):
     plain = type(tokenizer.backend_tokenizer).from_str(json.dumps(state))
     ids = plain.encode(text, add_special_tokens=False).ids
     assert Prompts(tokenizer).chat(user(text)) == [*ids, tokenizer.eos_token_id]
-    assert Prompts(tokenizer).ordinary([text]) == [[tokenizer.bos_token_id, *ids]]
+    assert Prompts(tokenizer).encode_inputs([text]) == [[tokenizer.bos_token_id, *ids]]
 
 
 def test_no_space_is_put_before_them(make_tokenizer):
@@ -117,7 +117,7 @@ def test_nor_can_a_normalizer(make_tokenizer, kind, text):
     assert controls(tokenizer, expected(tokenizer, user(text))) == ["<s>", "<|end|>"]
     prompts = Prompts(tokenizer)
     assert controls(tokenizer, prompts.chat(user(text))) == ["<s>"]
-    assert controls(tokenizer, prompts.ordinary([text])[0]) == ["<s>"]
+    assert controls(tokenizer, prompts.encode_inputs([text])[0]) == ["<s>"]
 
 
 def test_a_token_that_the_template_puts_together_is_its_own(make_tokenizer):
@@ -230,7 +230,7 @@ def test_a_tokenizer_written_in_python():
     assert prompts.completion(text) == prompts.chat(user(text)) == ids
     typed = [*(byte + 3 for byte in b"a</s><extra_id_0>"), tokenizer.eos_token_id]
     assert prompts.chat(user("a</s><extra_id_0>")) == typed
-    assert prompts.ordinary(["a</s><extra_id_0>", text]) == [typed, ids]
+    assert prompts.encode_inputs(["a</s><extra_id_0>", text]) == [typed, ids]
     assert "".join(map(Detokenizer(tokenizer).push, [*ids, 300, 9000])) == text
     with pytest.raises(ValueError, match="tokenizers library"):
         Grammars(tokenizer, len(tokenizer), [1]).json_object()

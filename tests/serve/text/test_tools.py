@@ -126,7 +126,7 @@ def test_a_value_between_tags_has_its_schemas_type(make_tokenizer, schema, text,
 def test_an_unknown_format_needs_a_response_template(make_tokenizer, generate):
     call, reply = FORMATS["python"]
     tokenizer = make_tokenizer(call=call)
-    with pytest.raises(ValueError, match="cannot read the tool calls"):
+    with pytest.raises(ValueError, match="cannot read this model's"):
         tools_for(tokenizer).prepare(TOOLS, "auto")
     use = tools_for(tokenizer).prepare(TOOLS, NAMED)
     assert parse(tokenizer, use, generate(tokenizer, use.constraint))[1][0] in FITTING[:2]
@@ -137,7 +137,7 @@ def test_an_unknown_format_needs_a_response_template(make_tokenizer, generate):
     tokenizer.response_template = {"start_anchor": "assistant\n", "fields": {"tool_calls": field}}
     use = tools_for(tokenizer).prepare(TOOLS, "auto")
     assert parse(tokenizer, use, reply + "Done.") == ("Done.", [FITTING[0], FITTING[2]])
-    with pytest.raises(ValueError, match="cannot keep strict"):
+    with pytest.raises(ValueError, match="cannot enforce strict"):
         tools_for(tokenizer).prepare(STRICT, "auto")
 
 
@@ -151,7 +151,7 @@ def test_a_response_template_reads_a_name_with_a_hyphen(make_tokenizer):
 
 def test_a_format_must_serve_for_several_calls(make_tokenizer):
     tokenizer = make_tokenizer(call=f"[CALLS]{NAME}:{{{{ loop.index }}}}[ARGS]{ARGUMENTS}")
-    with pytest.raises(ValueError, match="cannot read the tool calls"):
+    with pytest.raises(ValueError, match="cannot read this model's"):
         tools_for(tokenizer).prepare(TOOLS)
 
 
