@@ -1,4 +1,4 @@
-"""Requests by the features' names, for any of the modules of tables."""
+"""Lookups by feature name, in front of any module of pooled tables."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -12,9 +12,10 @@ from opdeck._utils.pickles import Versioned
 
 from .serving.storage import LookupModule
 from .training.trainable import TrainableEmbeddingBags
-from .training.wrapper import Wrapper
+from .training.wrapper import TableWrapper
 
-Feature = tuple[Tensor, Tensor] | tuple[Tensor, Tensor, Tensor | None]  # indices, lengths, weights
+# Indices, each bag's length, and optionally per-sample weights.
+JaggedFeature = tuple[Tensor, Tensor] | tuple[Tensor, Tensor, Tensor | None]
 
 
 class BagCollection(NamedTuple):
@@ -38,7 +39,7 @@ class KeyedFeatures(Protocol):
 
     def takes(self, kind: type) -> bool: ...
 
-    def features_of(self, request: KeyedRequest) -> Mapping[str, Feature]: ...
+    def features_of(self, request: KeyedRequest) -> Mapping[str, JaggedFeature]: ...
 
     def result_of(self, names: list[str], widths: list[int], pooled: Tensor) -> KeyedResult: ...
 
@@ -49,16 +50,19 @@ _LIBRARIES = ExtensionPoint[KeyedFeatures]("keyed_features")
 
 
 class NamedEmbeddingBags(Versioned, nn.Module):
-    """Names the features of `tables`, which must pool. `weighted=False` ignores any weights.
+    """Looks up features by name, and can replace TorchRec's `EmbeddingBagCollection`.
 
-    It takes a mapping from names to `(indices, lengths)` or `(indices, lengths, weights)` and gives
-    a dict, or takes TorchRec's `KeyedJaggedTensor` and gives its `KeyedTensor`. `tables` may be
-    replaced, by the sharded or the quantized module for instance.
+    Args:
+        tables: Any of opdeck's modules of tables, with sum or mean pooling. It becomes the
+            attribute `tables`, which may be replaced by the sharded or quantized form of the same
+            tables.
+        names: A distinct name for each feature, in the order of `feature_table_map`.
+        weighted: If false, per-sample weights in a request are ignored.
     """
 
     def __init__(
         self,
-        tables: LookupModule | TrainableEmbeddingBags | Wrapper,
+        tables: LookupModule | TrainableEmbeddingBags | TableWrapper,
         names: Sequence[str],
         *,
         weighted: bool = True,
@@ -75,7 +79,14 @@ class NamedEmbeddingBags(Versioned, nn.Module):
 
     @classmethod
     def from_torchrec(cls, collection: nn.Module, **options: Any) -> "NamedEmbeddingBags":
-        """Copies an `EmbeddingBagCollection` into `TrainableEmbeddingBags` with these options."""
+        """Copy a TorchRec `EmbeddingBagCollection` into `TrainableEmbeddingBags`.
+
+        Its tables must all have the same pooling, and no feature may use two of them.
+
+        Args:
+            collection: The module to copy.
+            **options: Those of `TrainableEmbeddingBags`, of which `optimizer` is required.
+        """
         bags, table_of, is_weighted = _library_of(type(collection)).bags_of(collection)
         tables = TrainableEmbeddingBags.from_float(
             bags, feature_table_map=[table for _, table in table_of], **options
@@ -83,15 +94,25 @@ class NamedEmbeddingBags(Versioned, nn.Module):
         return cls(tables, [name for name, _ in table_of], weighted=is_weighted)
 
     def forward(
-        self, features: Mapping[str, Feature] | KeyedRequest
+        self, features: Mapping[str, JaggedFeature] | KeyedRequest
     ) -> dict[str, Tensor] | KeyedResult:
+        """Pool each feature's bags. Features with other names are ignored.
+
+        Args:
+            features: A mapping from each name to `(indices, lengths)` or
+                `(indices, lengths, weights)`, where `lengths` has the size of each example's bag.
+                It may also be TorchRec's `KeyedJaggedTensor`.
+
+        Returns:
+            A dict of `[batch, width]` tensors, or a `KeyedTensor` for a `KeyedJaggedTensor`.
+        """
         if isinstance(features, Mapping):
             return dict(zip(self.names, self._pool(features).split(self._widths, 1), strict=True))
         library = _library_of(type(features))
         pooled = self._pool(library.features_of(features))
         return library.result_of(self.names, self._widths, pooled)
 
-    def _pool(self, features: Mapping[str, Feature]) -> Tensor:
+    def _pool(self, features: Mapping[str, JaggedFeature]) -> Tensor:
         if missing := [name for name in self.names if name not in features]:
             raise KeyError(f"the request lacks the features {missing}")
         parts = [(*features[name], None)[:3] for name in self.names]
@@ -102,10 +123,12 @@ class NamedEmbeddingBags(Versioned, nn.Module):
         for name, own, total, scales in zip(
             self.names, indices, sizes.sum(1).tolist(), weights, strict=True
         ):
-            if len(own) != total or (scales is not None and len(scales) != total):
-                raise ValueError(
-                    f"the lengths of {name!r} add up to {total}, which is not its size"
-                )
+            for kind, values in (("indices", own), ("weights", scales)):
+                if values is not None and len(values) != total:
+                    raise ValueError(
+                        f"the lengths of {name!r} add up to {total}, "
+                        f"but it has {len(values)} {kind}"
+                    )
         scales = None
         if self._is_weighted and any(own is not None for own in weights):
             pairs = zip(weights, indices, strict=True)

@@ -1,4 +1,4 @@
-"""All that describes a module of tables, apart from the tables' contents."""
+"""The description of a module's tables and features, without the tables' contents."""
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,6 +26,7 @@ Remappings = Sequence[Tensor | None]
 
 @contextmanager
 def naming_table(number: int) -> Iterator[None]:
+    """Prefix the message of an error in this block with the table's number."""
     try:
         yield
     except ArgumentError as error:
@@ -92,7 +93,7 @@ def make_plan(
     feature_table_map: Iterable[int] | None,
     index_remapping: Remappings | None,
 ) -> tuple[Plan, Tensor]:
-    """The plan, and all remappings end to end on the CPU."""
+    """Returns the validated plan, and all remappings concatenated on the CPU."""
     shapes = []
     for number, table in enumerate(tables):
         with naming_table(number):

@@ -6,9 +6,9 @@ from opdeck.embeddings.named import NamedEmbeddingBags
 from opdeck.embeddings.serving.bag import QuantizedEmbeddingBag
 from opdeck.embeddings.serving.sharded import ShardedTableBatchedEmbedding
 from opdeck.embeddings.serving.table_batched import TableBatchedEmbedding
-from opdeck.embeddings.training.cached import CachedEmbeddingBags
+from opdeck.embeddings.training.caching.cached import CachedEmbeddingBags
 from opdeck.embeddings.training.optimizer import RowOptimizer
-from opdeck.embeddings.training.sharded import ShardedTrainableEmbeddingBags
+from opdeck.embeddings.training.sharding.sharded import ShardedTrainableEmbeddingBags
 from opdeck.embeddings.training.trainable import TrainableEmbeddingBags
 from opdeck.quantization.weight import QuantizedWeight
 

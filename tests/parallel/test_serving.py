@@ -10,6 +10,7 @@ import sys
 import openai
 import pytest
 import torch
+from manual import ROOT, blocks_of
 from parallel.comparing import TIED_LLAMA
 from parallel.tiny_models import build
 from support import environment
@@ -84,9 +85,12 @@ def completions_of(process):
     raise AssertionError(process.stderr.read())
 
 
-def test_it_serves_under_torchrun_and_finishes_what_it_has_begun(saved, port):
+def test_it_serves_under_torchrun_and_finishes_what_it_has_begun(saved):
+    """It is launched as the manual shows, but on a tiny model."""
     folder, expected = saved
-    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-port", port)
+    blocks = blocks_of(ROOT / "docs/models/serving.md")
+    (words,) = [block.text.split() for block in blocks if block.text.startswith("torchrun")]
+    torchrun = ("-m", "torch.distributed.run", *words[1 : words.index("-m")])
     with started(folder, *torchrun) as launcher:
         completions, shown = completions_of(launcher)
         assert "2 ranks" in shown and "a graph for each step" in shown

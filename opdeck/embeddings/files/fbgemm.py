@@ -35,14 +35,15 @@ def serving_arguments(module: "InferenceModule") -> Arguments:
             f"expected an IntNBitTableBatchedEmbeddingBagsCodegen, not {type(module).__name__}"
         )
     kinds = [spec[3].value for spec in module.embedding_specs]
-    for wrong, cause in (
+    obstacles = (
         (not module.weight_initialized, "has no weights yet"),
         (set(kinds) - set(_BITS), f"has tables of {sorted(set(kinds) - set(_BITS))}"),
         (module.output_dtype not in _OUTPUTS, "has a quantized output"),
         (module.scale_bias_size_in_bytes != HEADER_BYTES, "has scales that are not fp16"),
         (getattr(module, "reverse_qparam", False), "has reverse_qparam set"),
-    ):
-        if wrong:
+    )
+    for applies, cause in obstacles:
+        if applies:
             raise ValueError(f"cannot convert an FBGEMM module that {cause}")
     return {
         "tables": module.split_embedding_weights(),
@@ -68,14 +69,14 @@ def _remappings(module: "InferenceModule") -> list[Tensor | None] | None:
 
 
 def _maps(module: "InferenceModule") -> list[Tensor]:
-    """An empty one stands for none."""
+    """The module's index remappings, in its own order. An empty tensor means no remapping."""
     if module.index_remappings_array.numel():
         sizes = module.index_remappings_array_offsets.diff().tolist()
         return list(module.index_remappings_array.split(sizes))
     host_map, device_map = module.index_remapping_hash_table_cpu, module.index_remapping_hash_table
     if host_map is None and not device_map.numel():
         return []
-    # A hash table shows its contents only to one who asks for every index.
+    # A hash table cannot be listed, so look up every index.
     limits = dict(zip(module.feature_table_map, module.original_rows_per_table, strict=True))
     sizes = [int(limits[table]) for table in sorted(limits)]
     indices = torch.cat([torch.arange(size) for size in sizes]).to(device_map)
@@ -92,8 +93,8 @@ def training_arguments(module: "TrainingModule") -> Arguments:
     rule, given = _RULES.get(str(module.optimizer.value)), module.optimizer_args
     if rule is None or given.gradient_clipping or given.max_norm or given.weight_decay_mode > 1:
         raise ValueError(
-            f"opdeck has {', '.join(_RULES)}, with no clipping, max_norm or decay but "
-            f"L2, and this module uses {module.optimizer} or one of those"
+            f"cannot convert this FBGEMM module, whose optimizer is {module.optimizer}: opdeck "
+            f"supports {', '.join(_RULES)}, with no clipping, no max_norm and only L2 weight decay"
         )
     # FBGEMM's SGD and Adagrad ignore the decay, as its row-wise Adagrad does without a mode.
     decays = rule == "adam" or (rule == "rowwise_adagrad" and given.weight_decay_mode == 1)
@@ -102,7 +103,7 @@ def training_arguments(module: "TrainingModule") -> Arguments:
         "lr": module.get_learning_rate(),
         "eps": given.eps,
         "betas": (given.beta1, given.beta2),
-        "weight_decay": given.weight_decay * decays,
+        "weight_decay": given.weight_decay if decays else 0.0,
         "pooling": module.pooling_mode.name.lower(),
         "feature_table_map": module.feature_table_map,
     }

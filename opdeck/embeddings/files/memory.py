@@ -12,7 +12,7 @@ _PIECE_BYTES = 16 << 20
 
 
 def allocate(size: int, device: torch.device | str | None) -> Tensor:
-    """`size` zero bytes."""
+    """A uint8 tensor of `size` zeros, on huge pages where the system has them."""
     with torch.inference_mode(False):  # or they could never be written outside that mode
         return on_huge_pages(torch.empty(size, dtype=torch.uint8, device=device)).zero_()
 

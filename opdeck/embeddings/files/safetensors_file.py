@@ -1,7 +1,8 @@
-"""A state dict in a safetensors file.
+"""Reads and writes a state dict as a safetensors file.
 
-The safetensors library is not used, because it can neither fill a file in place nor map one that
-is larger than memory, and it does not align the tables. It reads these files, and they its.
+The safetensors library is not used, because it can neither fill a file in place nor map one that is
+larger than memory, and it does not align the tables. The files are compatible in both directions,
+and tests check that against the library.
 """
 
 import errno
@@ -45,7 +46,7 @@ def header_of(tensors: Mapping[str, Tensor]) -> bytes:
 
 
 def write(file: BinaryIO, tensors: Mapping[str, Tensor], skip: str = "") -> None:
-    """`skip` names a tensor that is in its place already."""
+    """`skip` names a tensor that `write_last` has already written."""
     file.seek(0)
     file.write(header_of(tensors))
     for name, tensor in tensors.items():
@@ -56,7 +57,7 @@ def write(file: BinaryIO, tensors: Mapping[str, Tensor], skip: str = "") -> None
 
 
 def write_last(file: BinaryIO, tensors: Mapping[str, Tensor], pieces: Iterable[Tensor]) -> None:
-    """Puts the last tensor in its place, from pieces that are never in memory together."""
+    """Writes the last tensor at its final offset, from pieces that are never all in memory."""
     *others, last = (tensor.nbytes for tensor in tensors.values())
     start = len(header_of(tensors)) + sum(others)
     if hasattr(os, "posix_fallocate"):  # so that a full disk is reported before the work

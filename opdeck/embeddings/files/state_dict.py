@@ -1,6 +1,6 @@
-"""The state dict of serving tables: plain integer tensors, so that any serialiser keeps it.
+"""The state dict of inference tables: plain integer tensors, so that any serializer keeps it.
 
-Version 1 fixes the row format and `table_starts` too.
+`ENTRIES` lists the keys. The row format and `table_starts` are part of version 1 too.
 """
 
 import zlib
@@ -48,7 +48,7 @@ def pack(plan: Plan, dtype: torch.dtype, remapping: Tensor, weights: Tensor) -> 
 
 
 def adding_to_checksum(state: Mapping[str, Tensor], weights: Iterable[Tensor]) -> Iterator[Tensor]:
-    """Passes on the pieces of the weights, for a state that was packed without their values."""
+    """Yields the pieces of `weights`, and adds each to the checksum of a state packed on meta."""
     for piece in weights:
         state["checksums"][1] = _checksum([piece], int(state["checksums"][1]))
         yield piece

@@ -15,16 +15,26 @@ from .table_batched import TableBatchedEmbedding
 
 
 class QuantizedEmbeddingBag(Versioned, nn.EmbeddingBag):
-    """An `nn.EmbeddingBag` that `inject_model` quantized, and that is called as before.
+    """An `nn.EmbeddingBag` that `inject_model` has quantized. Do not construct it directly.
 
-    `table` has the rows. `weight` is a dequantized copy, which hands writes on to them.
+    It is called as before, and has no backward pass. A state dict with a float `weight` still
+    loads, and is quantized.
+
+    `weight` is dequantized at each access. A write to it or to a view of it quantizes the changed
+    rows into the table, and raises for a NaN or for a change so small that rounding would lose it.
+    Assigning another tensor to `weight` raises `TypeError`.
+
+    `inject_model` leaves a bag in float if it is named in `exclude`, is tied or subclassed, or has
+    `mode="max"`, `max_norm` or `padding_idx`. It also leaves all bags of a model that has
+    `save_pretrained`, whose files have no place for a table.
     """
 
     table: TableBatchedEmbedding
+    """Holds the quantized rows, as its only table."""
 
     @classmethod
     def convert(cls, bag: nn.EmbeddingBag, bits: int) -> None:
-        """In place."""
+        """Quantize `bag` in place, and change its class to this one."""
         table = TableBatchedEmbedding.from_float([bag], bits, output_dtype=bag.weight.dtype)
         del bag._parameters["weight"]
         bag.__class__, bag.table = cls, table
@@ -50,7 +60,7 @@ class QuantizedEmbeddingBag(Versioned, nn.EmbeddingBag):
         return self.table.dequantize(0).to(self.table.output_dtype)
 
     def _write(self, values: Tensor, must_keep_change: bool) -> None:
-        """Only the rows that changed, since rounding the others again might move them."""
+        """Quantizes only the rows that changed, since requantizing the others might move them."""
         _, width, bits = self.table.tables[0]
         own, before = self.table.quantized_rows(0), self._read()
         values = values.to(own.device)
@@ -69,6 +79,7 @@ class QuantizedEmbeddingBag(Versioned, nn.EmbeddingBag):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        """Take the same arguments as `nn.EmbeddingBag.forward`."""
         weights = per_sample_weights
         if weights is not None and weights.shape != input.shape:
             raise ValueError("per_sample_weights must have the shape of the input")

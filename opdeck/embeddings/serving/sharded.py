@@ -1,4 +1,4 @@
-"""Serving tables sharded over a process group, table by table."""
+"""Inference tables that are sharded table-wise over a process group."""
 
 import operator
 from collections.abc import Sequence
@@ -8,20 +8,31 @@ import torch.distributed as dist
 from torch import Tensor
 
 from opdeck._utils.bits import bit_cast
+from opdeck.embeddings.collectives import all_gather, rank_and_size
 from opdeck.op_builder.checks import refusal
-from opdeck.ops.embedding import EmbeddingTable, faults
+from opdeck.ops.embedding import EmbeddingTable, bounds
 from opdeck.ops.embedding.operators import batch_size
 
 from .storage import LookupModule
 from .table_batched import TableBatchedEmbedding
 
+_SUMMARY_SIZE = 5  # of the summary that `_look_up` returns
+
 
 class ShardedTableBatchedEmbedding(LookupModule):
-    """Keeps a copy of this rank's tables only. All ranks pass one request, and get one result.
+    """A `TableBatchedEmbedding` whose tables are divided among the ranks of a process group.
 
-    `embedding` is the whole module, the same on every rank; if it is memory-mapped, a rank reads
-    no more than its own tables. `placement` gives each table's rank in `group`. By default the
-    ranks hold about as many bytes each.
+    Each rank copies only its own tables, and its state dict holds only those. All ranks pass the
+    same request, and all get the whole result. A call takes two all-gathers and waits for the
+    device, so it is not a single graph under `torch.compile`.
+
+    Args:
+        embedding: The whole module, which is the same on every rank. If it is memory-mapped, a rank
+            reads only its own tables from the file.
+        group: The process group. The default is all ranks.
+        placement: Each table's rank in `group`. By default, the ranks get about the same number of
+            bytes.
+        device: The device for this rank's tables. The default is that of `embedding`.
     """
 
     _DERIVED = ("_fingerprint",)
@@ -34,18 +45,14 @@ class ShardedTableBatchedEmbedding(LookupModule):
         *,
         device: torch.device | str | None = None,
     ) -> None:
-        if not (dist.is_available() and dist.is_initialized()):
-            raise RuntimeError("there is no process group: call opdeck.init_distributed() first")
+        rank, ranks = rank_and_size(group)
         device = embedding.weights.device if device is None else torch.device(device)
         super().__init__(embedding._plan, embedding.output_dtype, embedding.on_bad_index, device)
-        self._group = group
-        self._rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-        if self._rank < 0:
-            raise ValueError("this process is not in the group")
+        self._group, self._rank = group, rank
         self.placement = _checked_placement(placement, self.tables, ranks)
-        owners = [self.placement[table] for table in self.feature_table_map]
-        # Those of each rank.
-        self._features = [[f for f, o in enumerate(owners) if o == rank] for rank in range(ranks)]
+        self._features: list[list[int]] = [[] for _ in range(ranks)]  # those of each rank
+        for feature, table in enumerate(self.feature_table_map):
+            self._features[self.placement[table]].append(feature)
         self.local = self._own_tables(embedding, device)
         self._derive()
 
@@ -55,7 +62,10 @@ class ShardedTableBatchedEmbedding(LookupModule):
     def forward(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        """As `TableBatchedEmbedding.forward`. If one rank raises, all do."""
+        """Look up a request, as `TableBatchedEmbedding.forward` does.
+
+        If the ranks' requests differ, or if one rank raises, all ranks raise.
+        """
         with torch.autocast("cpu", enabled=False):  # its torch.cat refuses the other 16-bit type
             return self._forward(indices, offsets, per_sample_weights)
 
@@ -63,9 +73,9 @@ class ShardedTableBatchedEmbedding(LookupModule):
         try:
             part, sizes, summary, bad_bags = self._look_up(indices, offsets, weights)
         except Exception:
-            self._gather(self._status.new_full((5,), -1))
+            all_gather(self._status.new_full((_SUMMARY_SIZE,), -1), self._group)
             raise
-        summaries = torch.stack(self._gather(summary)).cpu()
+        summaries = torch.stack(all_gather(summary, self._group)).cpu()
         if (summaries[:, 0] < 0).any():
             failed = int((summaries[:, 0] < 0).nonzero()[0])
             raise RuntimeError(f"opdeck: rank {failed} refused its embedding request")
@@ -105,15 +115,20 @@ class ShardedTableBatchedEmbedding(LookupModule):
     def _look_up(
         self, indices: Tensor, offsets: Tensor, weights: Tensor | None
     ) -> tuple[Tensor, list[int], Tensor, int]:
-        """This rank's result; each feature's rows or columns in the whole result; a summary for
-        the other ranks, which starts with the count of bad indices; and the count of bad bags."""
+        """Looks up this rank's features.
+
+        Returns:
+            This rank's part of the result; each feature's number of columns in the whole result, or
+            of rows without pooling; a summary for the other ranks, which has the number of bad
+            indices and then values that must be equal on all ranks; and the number of bad bags.
+        """
         count, own = len(self.feature_table_map), self._features[self._rank]
         pooled = self.pooling != "none"
         batch = batch_size(count, indices, offsets, weights, pooled)
-        bad = faults.bad_bags(offsets, len(indices))
+        bad = bounds.bad_bags(offsets, len(indices))
         bad_bags = int(bad.sum())
         if bad_bags and not self._skips:
-            fault = faults.describe_bad_bag(self.feature_table_map, offsets, len(indices))
+            fault = bounds.describe_bad_bag(self.feature_table_map, offsets, len(indices))
             raise refusal(fault)
         lengths = offsets.long().diff().masked_fill(bad if pooled else bad.any(), 0)
         lengths, starts = lengths.view(count, batch), offsets[:-1].reshape(count, batch)
@@ -121,7 +136,7 @@ class ShardedTableBatchedEmbedding(LookupModule):
 
         def own_share(values: Tensor) -> Tensor:
             if bad_bags or not batch:  # a feature's good bags are then not one slice
-                return values[faults.positions_in(starts[own].ravel(), lengths[own].ravel())[0]]
+                return values[bounds.positions_in(starts[own].ravel(), lengths[own].ravel())[0]]
             firsts = starts[:, 0].tolist()
             return torch.cat([values[firsts[f] : firsts[f] + counts[f]] for f in own])
 
@@ -144,36 +159,33 @@ class ShardedTableBatchedEmbedding(LookupModule):
         dim = 0 if self.pooling == "none" else 1
         across = self._plan.output_width if dim == 0 else len(part)
         totals = [sum(sizes[f] for f in features) for features in self._features]
-        padded = part.new_zeros(max(1, max(totals) * across))  # a gather takes one size from all
+        padded = part.new_zeros(max(1, max(totals) * across))  # all_gather needs equal sizes
         padded[: part.numel()] = part.ravel()
         pieces: dict[int, Tensor] = {}
-        for features, total, flat in zip(self._features, totals, self._gather(padded), strict=True):
+        gathered = all_gather(padded, self._group)
+        for features, total, flat in zip(self._features, totals, gathered, strict=True):
             block = flat[: total * across].view((total, across) if dim == 0 else (across, total))
             if features:
                 own = block.split([sizes[f] for f in features], dim)
                 pieces.update(zip(features, own, strict=True))
         return torch.cat([pieces[f] for f in sorted(pieces)], dim)
 
-    def _gather(self, tensor: Tensor) -> list[Tensor]:
-        gathered = [torch.empty_like(tensor) for _ in self._features]
-        dist.all_gather(gathered, tensor, self._group)
-        return gathered
-
     def _raise_for_bad_index(self, indices: Tensor, offsets: Tensor) -> None:
-        """Only a table's owner has its remapping, so each rank describes its own faults."""
+        """Only a table's owner has its remapping, so each rank describes its own bad indices."""
         batch = (len(offsets) - 1) // len(self.feature_table_map)
         found = []
         if self.local is not None:
             for f, own in zip(self._features[self._rank], self.local._plan.features(), strict=True):
                 span = range(int(offsets[f * batch]), int(offsets[(f + 1) * batch]))
                 feature = own._replace(table=self.feature_table_map[f])
-                if text := faults.describe_bad_index(
+                if text := bounds.describe_bad_index(
                     f, feature, self.local.remapping, indices, span
                 ):
                     found.append((f, text))
         gathered: list[list[tuple[int, str]]] = [[] for _ in self._features]
         dist.all_gather_object(gathered, found, self._group)
-        raise refusal(min(fault for found in gathered for fault in found)[1])
+        _, first_message = min(entry for entries in gathered for entry in entries)
+        raise refusal(first_message)
 
 
 def _checked_placement(
@@ -199,7 +211,7 @@ def _balanced(sizes: list[int], ranks: int) -> list[int]:
 
 
 def _digest(indices: Tensor, offsets: Tensor, weights: Tensor | None) -> int:
-    """Tells different requests apart, barring bad luck. Integer sums are the same on every rank."""
+    """A hash of the request. It uses integer sums, which are the same on every rank."""
     parts = [indices, offsets]
     if weights is not None:
         parts.append(bit_cast(weights.detach().float().contiguous(), torch.int32))

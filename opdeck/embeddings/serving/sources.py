@@ -21,15 +21,15 @@ _BYTES_AT_A_TIME = 4 << 20
 class Source(NamedTuple):
     shape: EmbeddingTable
     device: torch.device
-    # It fills the rows that it is given with the table's, from the given row on.
+    # `write(target, first)` fills `target` with the table's encoded rows, from row `first` on.
     write: Callable[[Tensor, int], None]
 
 
 class _Unset(str):
-    """A default that can be told from the same word given outright."""
+    """A default value that can be told apart from the same string passed explicitly."""
 
 
-SUM_UNLESS_MODULES_SAY = _Unset("sum")
+DEFAULT_POOLING = _Unset("sum")
 
 
 def listed(tables: Iterable[T]) -> list[T]:
@@ -52,11 +52,11 @@ def float_sources(tables: Sequence[FloatTable], bits: int | Sequence[int]) -> li
 
 def pooling_for(tables: Sequence[FloatTable], pooling: str | None) -> str | None:
     modes = {table.mode for table in tables if isinstance(table, nn.EmbeddingBag)}
-    if pooling is not SUM_UNLESS_MODULES_SAY:
+    if pooling is not DEFAULT_POOLING:
         return pooling
     if len(modes) > 1 or "max" in modes:
         raise ValueError(
-            f"the modules' modes are {sorted(modes)}, but all tables pool alike, by sum or mean: "
+            f"the modules' modes are {sorted(modes)}, but all must be sum, or all mean: "
             "choose with pooling="
         )
     return modes.pop() if modes else "sum"

@@ -26,7 +26,7 @@ _Tables = TypeVar("_Tables", bound="Tables")
 
 
 class LookupModule(Versioned, nn.Module):
-    """The settings and counters of a lookup, in one process or over many."""
+    """The settings and counters that the whole and the sharded inference module share."""
 
     _status: Tensor
 
@@ -41,18 +41,22 @@ class LookupModule(Versioned, nn.Module):
 
     @property
     def tables(self) -> tuple[EmbeddingTable, ...]:
+        """Each table's `(rows, width, bits)`."""
         return self._plan.tables
 
     @property
     def feature_table_map(self) -> tuple[int, ...]:
+        """The number of the table that each feature looks up."""
         return self._plan.feature_table_map
 
     @property
     def pooling(self) -> str:
+        """One of "sum", "mean" and "none"."""
         return self._plan.pooling
 
     @property
     def on_bad_index(self) -> str:
+        """Either "raise" or "skip". It may be set at any time."""
         return "skip" if self._skips else "raise"
 
     @on_bad_index.setter
@@ -63,15 +67,16 @@ class LookupModule(Versioned, nn.Module):
 
     @property
     def bad_indices(self) -> int:
-        """How many were skipped. Reading it waits for the device."""
+        """The number of bad indices that were skipped. Reading it waits for the device."""
         return int(self._status[BAD_INDICES])
 
     @property
     def bad_bags(self) -> int:
-        """How many bags gave zeros because their offsets were bad."""
+        """The number of bags that gave zeros because their offsets were bad."""
         return int(self._status[BAD_BAGS])
 
     def reset_counts(self) -> None:
+        """Set `bad_indices` and `bad_bags` to zero."""
         self._status.zero_()
 
     def extra_repr(self) -> str:
@@ -90,7 +95,7 @@ class LookupModule(Versioned, nn.Module):
         if probe.is_floating_point():
             self.output_dtype = probe.dtype if probe.dtype in FLOAT_TYPES else torch.float32
         self._status = status
-        self._follow(probe.device)
+        self._move_derived(probe.device)
         return self
 
     def __getstate__(self) -> dict[str, object]:
@@ -101,8 +106,8 @@ class LookupModule(Versioned, nn.Module):
             state = {**state, "_plan": Plan(**fields)}
         super().__setstate__(state)
 
-    def _follow(self, device: torch.device) -> None:
-        """Bring what is not in the state dict to `device`, intact even after `to_empty`."""
+    def _move_derived(self, device: torch.device) -> None:
+        """Move what is not in the state dict to `device`, with its values even after `to_empty`."""
         self._status = _new_status(device) if self._status.is_meta else self._status.to(device)
 
 
@@ -115,6 +120,7 @@ class Tables(LookupModule):
     """All tables in one buffer of bytes."""
 
     weights: Tensor
+    """The uint8 buffer that holds the rows of all tables."""
     remapping: Tensor
     _layout: Tensor  # a row for each feature, as the operator takes it
 
@@ -136,7 +142,7 @@ class Tables(LookupModule):
     def _derive(self) -> None:
         plan = self._plan
         self.register_buffer("_layout", None, persistent=False)
-        self._follow(self.weights.device)
+        self._move_derived(self.weights.device)
         self._starts = table_starts(plan.tables)
         self._sizes = (POOLINGS.index(plan.pooling), plan.output_width, max(plan.widths))
         self._is_pruned = any(size != NO_REMAPPING for size in plan.remap_sizes)
@@ -146,17 +152,17 @@ class Tables(LookupModule):
         return table_rows(self.weights, self._starts[self._number(table)], self.tables[table])
 
     def index_remapping(self, table: int) -> Tensor | None:
-        """A view of the table's map from index to row, if it has one."""
+        """A writable view of the table's map from index to row, or None if it has none."""
         if self._plan.remap_sizes[self._number(table)] == NO_REMAPPING:
             return None
         return self.remapping.split(self._plan.remap_lengths)[table]
 
     def dequantize(self, table: int) -> Tensor:
-        """A table's stored rows in fp32."""
+        """The stored rows of the table with this number, as fp32 `[rows, width]`."""
         return dequantize_embedding_rows(self.quantized_rows(table), *self.tables[table][1:])
 
     def fill_random(self: _Tables, seed: int = 0) -> _Tables:
-        """Fill every table as `opdeck.ops.fill_random_embedding_rows` does."""
+        """Fill every table as `opdeck.ops.fill_random_embedding_rows` does, and return `self`."""
         generator = torch.Generator("cpu").manual_seed(seed)
         for number, (_, width, bits) in enumerate(self.tables):
             fill_random_embedding_rows(self.quantized_rows(number), width, bits, generator)
@@ -167,8 +173,8 @@ class Tables(LookupModule):
             raise IndexError(f"there is no table {table} among {len(self.tables)}")
         return table % len(self.tables)
 
-    def _follow(self, device: torch.device) -> None:
-        super()._follow(device)
+    def _move_derived(self, device: torch.device) -> None:
+        super()._move_derived(device)
         self._layout = self._status.new_tensor(self._plan.features())
 
     def __getstate__(self) -> dict[str, object]:
@@ -217,7 +223,7 @@ class Tables(LookupModule):
         if assign:
             self.weights = state["weights"].contiguous()
             self.remapping = state["remapping"].to(self.weights.device).contiguous()
-            self._follow(self.weights.device)
+            self._move_derived(self.weights.device)
         else:
             for name in ("weights", "remapping"):
                 with torch.inference_mode((own := getattr(self, name)).is_inference()):

@@ -14,7 +14,7 @@ from opdeck.embeddings.plan import Remappings, make_plan, naming_table
 from opdeck.ops.embedding.operators import lookup, lookup_or_raise
 
 from .sources import (
-    SUM_UNLESS_MODULES_SAY,
+    DEFAULT_POOLING,
     FloatTable,
     QuantizedTable,
     Source,
@@ -35,12 +35,35 @@ _Self = TypeVar("_Self", bound="TableBatchedEmbedding")
 
 
 class TableBatchedEmbedding(Tables):
-    """Many embedding tables, quantized or not, looked up in one call. For inference.
+    """Many embedding tables, quantized or not, that are looked up in one call. For inference.
 
-    `tables` has each table's `(rows, width, bits)`; they start as zeros. `pooling` is "sum",
-    "mean" or "none". Feature `f` looks up table `feature_table_map[f]`. `index_remapping` has, for
-    each table, None or a map from index to row in which -1 marks a pruned row. With
-    `on_bad_index="skip"`, bad indices and offsets are counted instead of raised.
+    It replaces FBGEMM's `IntNBitTableBatchedEmbeddingBagsCodegen`. The constructor fills the tables
+    with zeros; the `from_*` methods and `load` give them values. `.to(device)` moves the tables. A
+    cast such as `.half()` only sets `output_dtype`.
+
+    The state dict has only integer tensors: a format version, the tables' shapes, the features, the
+    settings, the rows, the remappings and two CRC-32 checksums. Making or loading one reads every
+    row. `load_state_dict` refuses a state that is damaged or incomplete, has unknown entries, or is
+    for other tables, features or pooling, even with `strict=False`. The module is then unchanged.
+
+    Args:
+        tables: Each table's `(rows, width, bits)`, as in `opdeck.ops.EmbeddingTable`.
+        pooling: "sum", "mean", or "none" (also None). A mean divides the weighted sum by the bag's
+            length, which includes pruned and skipped indices. Without pooling, all tables need the
+            same width.
+        feature_table_map: The table that each feature looks up. Features may share a table. By
+            default, there is one feature for each table.
+        index_remapping: For each table, None or an integer tensor that maps an index to a row. The
+            value -1 marks a pruned row, which adds nothing. A table with a remapping may have at
+            most `2**31` rows.
+        output_dtype: float32, float16 or bfloat16. Sums are always accumulated in float32.
+        on_bad_index: With "raise", a bad index or offset raises `ArgumentError`, which waits for
+            the device. With "skip", a bad index adds nothing, a bag with bad offsets gives zeros,
+            and `bad_indices` and `bad_bags` count them on the device. Without pooling, one bad bag
+            makes the whole result zeros, since no index's table is then certain. If bad offsets
+            make good bags overlap, a device with no kernel also skips and counts the bags that
+            exceed the number of indices.
+        device: The device for the tables.
     """
 
     def __init__(
@@ -61,9 +84,21 @@ class TableBatchedEmbedding(Tables):
     def forward(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        """Bag `b` of feature `f` is `indices[offsets[f * B + b] : offsets[f * B + b + 1]]`.
+        """Look up `B` bags for each of `F` features. All tensors are on the module's device.
 
-        Returns `[B, the sum of the features' widths]`, or `[len(indices), width]` without pooling.
+        The inputs are never changed. On the CPU, a bag's rows are added in the order of its
+        indices, so the result does not depend on the number of threads.
+
+        Args:
+            indices: The indices of all bags, as a 1-D tensor of int32 or int64.
+            offsets: `F * B + 1` integers that run from 0 to `len(indices)`. Bag `b` of feature `f`
+                is `indices[offsets[f * B + b] : offsets[f * B + b + 1]]`.
+            per_sample_weights: A float factor for each index. It needs sum or mean pooling, and
+                must not need a gradient.
+
+        Returns:
+            `[B, sum of the features' widths]`, in which an empty bag gives zeros. Without pooling,
+            it is `[len(indices), width]`.
         """
         if per_sample_weights is not None:
             if per_sample_weights.requires_grad and torch.is_grad_enabled():
@@ -88,16 +123,25 @@ class TableBatchedEmbedding(Tables):
         tables: Iterable[FloatTable],
         bits: int | Sequence[int] = 8,
         *,
-        pooling: str | None = SUM_UNLESS_MODULES_SAY,
+        pooling: str | None = DEFAULT_POOLING,
         feature_table_map: Iterable[int] | None = None,
         output_dtype: torch.dtype = torch.float32,
         **options: Any,
     ) -> _Self:
-        """Quantize float tensors `[rows, width]` or `nn.EmbeddingBag`s, a few rows at a time.
+        """Quantize float tables, a few rows at a time.
 
-        `bits` is one value or one for each table. Unless `pooling` is given, modules keep their
-        mode. `options` are the constructor's, and `path`: the tables are then written straight to
-        that file, as by `save`, and the module maps it.
+        Args:
+            tables: Tensors `[rows, width]`, which may be memory-mapped, or `nn.EmbeddingBag` or
+                `nn.Embedding` modules. `max_norm` is not supported, and a bag's `padding_idx` only
+                if the bag sums and that row is zero.
+            bits: 2, 4, 8, 16 or 32, as one value or one for each table.
+            pooling: As for the constructor. By default, bags keep their `mode`, which must be the
+                same for all and cannot be "max".
+            feature_table_map: As for the constructor.
+            output_dtype: As for the constructor.
+            **options: The constructor's other options; `device` defaults to that of the first
+                table. With `path`, the rows are written straight to that file in the format of
+                `save`, and the module maps it, so the tables need not fit in memory.
         """
         tables = listed(tables)
         return cls._from_sources(
@@ -116,10 +160,15 @@ class TableBatchedEmbedding(Tables):
         widths: int | Sequence[int] | None = None,
         **options: Any,
     ) -> _Self:
-        """Copy rows in FBGEMM's format: whole uint8 rows, or `(values, scale_bias)` pairs.
+        """Copy rows that are already in FBGEMM's format.
 
-        `widths` is needed only for padded rows and for a last byte that is not full. `options` are
-        as for `from_float`.
+        Args:
+            tables: For each table, its uint8 rows, or a pair `(values, scale_bias)` as FBGEMM's
+                `split_embedding_weights()` returns it.
+            bits: One value, or one for each table.
+            widths: One value, or one for each table. It is needed only if the rows are padded to 16
+                bytes or their last byte is not full.
+            **options: As for `from_float`.
         """
         sources = quantized_sources(listed(tables), bits, widths)
         return cls._from_sources(sources, **options)
@@ -128,11 +177,24 @@ class TableBatchedEmbedding(Tables):
     def from_fbgemm(
         cls: type[_Self], module: "IntNBitTableBatchedEmbeddingBagsCodegen", **options: Any
     ) -> _Self:
-        """Copy an `IntNBitTableBatchedEmbeddingBagsCodegen`. `options` override its settings."""
+        """Copy an `IntNBitTableBatchedEmbeddingBagsCodegen`, with its settings and remappings.
+
+        FBGEMM applies its n-th remapping to the n-th feature, while here a remapping belongs to a
+        table. The results are the same, but two different remappings for one table are refused. So
+        are fp8 rows, quantized outputs, fp32 scales and `reverse_qparam`.
+
+        Args:
+            module: FBGEMM's module, with its weights initialized.
+            **options: As for `from_float`. They override the module's own settings.
+        """
         return cls.from_quantized(**fbgemm.serving_arguments(module) | options)
 
     def save(self, path: FilePath) -> None:
-        """Write the state dict as a safetensors file. An existing one is replaced atomically."""
+        """Write the state dict as a safetensors file. An existing file is replaced atomically.
+
+        Windows cannot replace a file that a module maps. There, this raises `PermissionError` and
+        changes nothing, so give each version of the tables its own file name.
+        """
         if self.weights.is_meta:
             raise ValueError("a module on the meta device has no tables to save")
         with atomic_write(path) as partial, partial.open("r+b") as file:
@@ -147,10 +209,22 @@ class TableBatchedEmbedding(Tables):
         verify: bool | None = None,
         on_bad_index: str = "raise",
     ) -> _Self:
-        """The module in a file from `save`, on the CPU.
+        """Load a file that `save` wrote, on the CPU.
 
-        With `mmap`, rows are read when they are first used, and processes share them. `verify`
-        compares the tables with their checksum, which reads them all; it defaults to `not mmap`.
+        Args:
+            path: The file.
+            mmap: Map the file, so that rows are read when they are first used and processes share
+                its pages. Writes to the module stay in the process, and `deepcopy` and `pickle`
+                make a copy in memory. Replace a mapped file only with `save` or a rename:
+                overwriting it in place changes or crashes its readers.
+            verify: Compare the rows with their checksum, which reads them all. The default is
+                `not mmap`. The file's size and description are always checked.
+            on_bad_index: As for the constructor.
+
+        Raises:
+            ValueError: The file is damaged, or is not one of embedding tables.
+            OSError: The system refuses the mapping. Windows counts a mapped file against its paging
+                file, once for each process.
         """
         try:
             state = safetensors_file.read(path, mmap)
@@ -163,13 +237,18 @@ class TableBatchedEmbedding(Tables):
 
     @classmethod
     def _from_sources(
-        cls: type[_Self], sources: list[Source], path: FilePath | None = None, **options: Any
+        cls: type[_Self],
+        sources: list[Source],
+        path: FilePath | None = None,
+        device: torch.device | str | None = None,
+        **options: Any,
     ) -> _Self:
         shapes = [source.shape for source in sources]
         if path is None:
-            options.setdefault("device", sources[0].device if sources else None)
-            return cls(shapes, **options)._filled(sources)
-        if torch.device(options.pop("device", "cpu")).type != "cpu":
+            if device is None and sources:
+                device = sources[0].device
+            return cls(shapes, **options, device=device)._filled(sources)
+        if device is not None and torch.device(device).type != "cpu":
             raise ValueError("tables that are mapped from a path are on the CPU")
         meta_copy = cls(shapes, **options, device="meta")
         _, remapping = make_plan(shapes, "sum", None, options.get("index_remapping"))

@@ -1,6 +1,7 @@
-"""Gathers the tables' gradients during a backward pass, and steps the tables when it has ended.
+"""Collects the tables' gradients during a backward pass, and steps the tables when it has ended.
 
-Until then autograd may read the rows again, for a checkpoint or a tied use, or may fail.
+Stepping earlier would be wrong: autograd may still read the rows again, for activation
+checkpointing or a tied weight, and the pass may still fail.
 """
 
 import functools
@@ -21,11 +22,11 @@ from opdeck._utils.torch_internals import (
     running_node,
 )
 
-from .row_gradients import Gathered
+from .row_gradients import PendingGradients
 
 
-class Tables(Protocol):
-    """What lookups and passes need of `TrainableEmbeddingBags`."""
+class FusedTables(Protocol):
+    """What the autograd code needs of `TrainableEmbeddingBags`."""
 
     pooling: str
     feature_table_map: tuple[int, ...]
@@ -33,7 +34,7 @@ class Tables(Protocol):
 
     def _tables(self) -> list[Tensor]: ...
 
-    def _prepare_step(self, gathered: Gathered) -> Callable[[], None]:
+    def _prepare_step(self, gathered: PendingGradients) -> Callable[[], None]:
         """Raises if the step cannot be taken. No row changes until the result is called."""
 
 
@@ -49,7 +50,10 @@ class TableInputs:
 
 
 class BackwardPass:
-    """Only autograd's queue of callbacks holds it, so it is dropped with a pass that fails."""
+    """The pending steps of one backward pass.
+
+    Only autograd's queue of callbacks holds a strong reference, so a pass that fails drops it.
+    """
 
     def __init__(self) -> None:
         if is_in_compiled_pass():
@@ -57,8 +61,8 @@ class BackwardPass:
                 "under compiled autograd, embedding tables cannot step from inside a reentrant "
                 "checkpoint: pass use_reentrant=False"
             )
-        self.gathered: defaultdict[Tables, Gathered] = defaultdict(Gathered)
-        self.inputs: dict[Tables, TableInputs] = {}
+        self.gathered: defaultdict[FusedTables, PendingGradients] = defaultdict(PendingGradients)
+        self.inputs: dict[FusedTables, TableInputs] = {}
         self.refusal: str | None = None  # why no table may step
         self.is_open = True
         after_backward(self._end)
@@ -70,14 +74,14 @@ class BackwardPass:
             return
 
         # A reentrant checkpoint ran this pass inside `node`. The outer pass calls the node's hooks.
-        def hand_over(*_: object) -> None:
+        def merge_into_outer(*_: object) -> None:
             handle.remove()
             outer = current_pass()
             outer.refusal = outer.refusal or self.refusal
             for tables, gathered in self.gathered.items():
                 outer.gathered[tables].extend(gathered)
 
-        handle = node.register_hook(hand_over)
+        handle = node.register_hook(merge_into_outer)
 
     def _step(self) -> None:
         if self.refusal and self.gathered:
@@ -95,7 +99,7 @@ _passes: "dict[int, weakref.ref[BackwardPass]]" = {}
 
 
 def root_nodes(outputs: Sequence[Tensor | GradientEdge]) -> list[Node]:
-    """Where a pass from these outputs starts. autograd itself refuses one that has no graph."""
+    """The nodes at which a pass starts. autograd itself refuses an output that has no graph."""
     return [
         (output if isinstance(output, GradientEdge) else get_gradient_edge(output)).node
         for output in outputs
@@ -108,7 +112,7 @@ def is_in_backward() -> bool:
 
 
 def current_pass() -> BackwardPass:
-    """For a node or a hook of a running backward pass."""
+    """The running backward pass. Only one of its nodes or hooks may call this."""
     if (known := _passes.get(task := backward_task())) is None:
         new = weakref.ref(BackwardPass(), functools.partial(_passes.pop, task))
         known = _passes.setdefault(task, new)  # another device's thread may be first

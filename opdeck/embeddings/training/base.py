@@ -20,8 +20,9 @@ REPLICAS_DRIFT = (
 
 class TrainableModule(Versioned, nn.Module):
     optimizer: RowOptimizer | None
+    """Holds the fused optimizer's settings, for schedulers. It is None without an optimizer."""
     updates: nn.Parameter
-    """Empty, and in no state dict. It stands for the tables in autograd's graph."""
+    """An empty parameter that represents the tables in autograd's graph. No state dict has it."""
 
     _PICKLE_VERSION = 2
     _IS_REPLICATED: ClassVar[bool] = True  # each rank has all the rows
@@ -31,7 +32,7 @@ class TrainableModule(Versioned, nn.Module):
         raise NotImplementedError
 
     def _fqn_modifiers(self) -> dict[str, str]:
-        """`get_model_state_dict` and `set_model_state_dict` ask it of every module."""
+        """`get_model_state_dict` and `set_model_state_dict` call this on every module."""
         require_distributed_state_patches()
         return {}
 
@@ -43,5 +44,5 @@ def refuse_replicas() -> None:
 
 
 def outside_graphs(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """`torch.compiler.disable`, which a program that compiles nothing need not import."""
+    """`torch.compiler.disable`, but only while compiling, since calling it imports Dynamo."""
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function

@@ -20,24 +20,25 @@ from opdeck.op_builder.checks import refusal
 from opdeck.op_builder.contract.target import target_for
 from opdeck.ops.embedding_training.operators import pool
 
-from .backward_pass import BackwardPass, Tables, current_pass, is_in_backward
+from .backward_pass import BackwardPass, FusedTables, current_pass, is_in_backward
 from .requests import by_feature, check_request
 from .row_gradients import LookupGradient, RowGradient, sparse_gradients, split_by_feature
 
 _SCALES, _UPDATES, _FIRST_TABLE = 4, 5, 6  # positions among the function's inputs
 
 
-class Stepping(NamedTuple):
-    """For a lookup whose gradient goes straight to the step."""
+class FusedStep(NamedTuple):
+    """Marks a lookup whose gradient goes to the fused optimizer, and not to autograd."""
 
-    trains: Sequence[bool]  # for each table
-    is_wrapped: bool = False  # the request is checked, and `updates` is the only parameter
+    trains: Sequence[bool]  # whether each table is trained
+    # Set by sharded and cached tables, which validate requests and have no parameter but `updates`.
+    is_wrapped: bool = False
     after_step: Callable[[], None] | None = None
 
 
 class _Context(Protocol):
-    module: Tables
-    stepping: Stepping | None
+    module: FusedTables
+    fused_step: FusedStep | None
     tables: list[Tensor]
     updates: Tensor
     features: list[int]
@@ -53,31 +54,31 @@ class _Context(Protocol):
 
 
 class Lookup(torch.autograd.Function):
-    """With None for `stepping`, `tables` are given, and autograd gets their sparse gradients."""
+    """If `fused_step` is None, `tables` are inputs, and autograd gets their sparse gradients."""
 
     @staticmethod
     def forward(
         ctx: _Context,
-        module: Tables,
-        stepping: Stepping | None,
+        module: FusedTables,
+        fused_step: FusedStep | None,
         indices: Tensor,
         offsets: Tensor,
         scales: Tensor | None,
         updates: Tensor,
         *tables: Tensor,
     ) -> Tensor:
-        ctx.module, ctx.stepping, ctx.updates = module, stepping, updates
+        ctx.module, ctx.fused_step, ctx.updates = module, fused_step, updates
         ctx.tables = read = module._tables()
         ctx.features = features = list(module.feature_table_map)
         ctx.pooling = pooling = POOLINGS.index(module.pooling)
         result, is_bad = pool(read, features, indices, offsets, scales, pooling)
-        is_checked = stepping and stepping.is_wrapped
-        if not is_checked and (is_bad if is_bad.is_cpu else _is_found_bad(is_bad)):
+        is_checked = fused_step and fused_step.is_wrapped
+        if not is_checked and (is_bad if is_bad.is_cpu else _read_or_assert(is_bad)):
             check_request(read, features, indices, offsets)
             raise refusal("indices or offsets changed during the lookup")
-        # A checkpoint is recomputing. Its nested pass may end on another device's thread, from
-        # which the pass around it cannot be found.
-        ctx.outer = weakref.ref(current_pass()) if stepping and is_in_backward() else None
+        # Inside a backward pass, a checkpoint is recomputing. Its nested pass may end on another
+        # device's thread, which cannot find the outer pass, so remember that one here.
+        ctx.outer = weakref.ref(current_pass()) if fused_step and is_in_backward() else None
         rows = None
         if scales is not None and ctx.needs_input_grad[_SCALES]:
             # An earlier backward pass may change the rows before this one.
@@ -92,8 +93,8 @@ class Lookup(torch.autograd.Function):
 
 
 def look_up(
-    module: Tables,
-    stepping: Stepping | None,
+    module: FusedTables,
+    fused_step: FusedStep | None,
     indices: Tensor,
     offsets: Tensor,
     scales: Tensor | None,
@@ -102,11 +103,11 @@ def look_up(
     if scales is not None and scales.dtype is torch.float64:
         scales = scales.float()
     apply = Lookup.apply if is_transformed() else _apply
-    return apply(module, stepping, indices, offsets, scales, *leaves)
+    return apply(module, fused_step, indices, offsets, scales, *leaves)
 
 
-def _is_found_bad(is_bad: Tensor) -> bool:
-    """Naming a fault takes a wait, which a graph cannot do. There the device raises it."""
+def _read_or_assert(is_bad: Tensor) -> bool:
+    """Reading the flag waits for the device. A captured graph cannot, so it asserts instead."""
     if not target_for(is_bad.device.type).is_capturing():
         return bool(is_bad)
     assert_async(~is_bad, "opdeck: an embedding index or offset is out of range")
@@ -115,15 +116,15 @@ def _is_found_bad(is_bad: Tensor) -> bool:
 
 def _gradients(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
     indices, offsets, scales, rows = ctx.saved_tensors
-    stepping, is_needed = ctx.stepping, ctx.needs_input_grad
+    fused_step, is_needed = ctx.fused_step, ctx.needs_input_grad
     gradient = RowGradient(grad, ctx.features, indices, offsets, scales, ctx.pooling)
     for_tables = []
-    if stepping is None:
+    if fused_step is None:
         for_tables = sparse_gradients(gradient, ctx.tables, is_needed[_FIRST_TABLE:])
-    elif not stepping.is_wrapped:
-        _serve_the_pass(ctx, gradient, stepping.trains)
+    elif not fused_step.is_wrapped:
+        _route_gradient(ctx, gradient, fused_step.trains)
     elif is_needed[_UPDATES] and accumulates(ctx.next_functions[-1][0]):
-        _gather(ctx, gradient, stepping.trains, stepping.after_step)
+        _gather(ctx, gradient, fused_step.trains, fused_step.after_step)
     for_scales = None
     if rows is not None and scales is not None:
         for_scales = _for_scales(gradient, ctx.tables, rows).to(scales.dtype)
@@ -135,8 +136,8 @@ _apply = direct_apply(Lookup)
 _undifferentiated = torch.autograd.function.once_differentiable(_gradients)
 
 
-def _serve_the_pass(ctx: _Context, gradient: RowGradient, trained: Sequence[bool]) -> None:
-    """Does for the tables what autograd would, if it had an edge to each."""
+def _route_gradient(ctx: _Context, gradient: RowGradient, trained: Sequence[bool]) -> None:
+    """Does for the tables what autograd would do if its graph had an edge to each."""
     trains = [was and table.requires_grad for was, table in zip(trained, ctx.tables, strict=True)]
     if is_full_backward():
         _gather(ctx, gradient, trains)

@@ -1,4 +1,4 @@
-"""The settings of tables that step themselves, as an optimizer that schedulers accept."""
+"""The settings of a fused optimizer, as a `torch.optim.Optimizer` that schedulers accept."""
 
 import math
 from collections.abc import Callable
@@ -10,13 +10,19 @@ from opdeck._utils.pickles import Versioned
 
 
 class RowOptimizer(Versioned, Optimizer):
-    """Holds the settings, for schedulers. The backward pass has stepped already."""
+    """The `optimizer` attribute of trainable tables. Do not construct it directly.
+
+    Its one parameter group holds `lr`, `eps`, `betas` and `weight_decay`, which the tables read at
+    each update, so any learning rate scheduler can drive it. Its state dict has only these
+    settings. The moments are in the state dict of the tables.
+    """
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+        """Only call `closure`, if given. The backward pass has already updated the rows."""
         return None if closure is None else closure()
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """Takes the settings of whole, cached or sharded tables, whose parameters differ."""
+        """Load settings that were saved from whole, cached or sharded tables alike."""
         numbers = list(range(len(self.param_groups[0]["params"])))
         groups = [{**group, "params": numbers} for group in state_dict["param_groups"]]
         super().load_state_dict({**state_dict, "param_groups": groups})
@@ -30,6 +36,7 @@ def checked_settings(
     are_finite = math.isfinite(sum(numbers))
     if len(numbers) != 5 or not are_finite or min(numbers) < 0 or max(numbers[3:]) >= 1:
         raise ValueError(
-            f"lr, eps and weight_decay must be finite and from 0 up, and betas below 1: {numbers}"
+            "lr, eps and weight_decay must be finite and not negative, and the two betas in "
+            f"[0, 1), but they are {numbers}"
         )
     return numbers

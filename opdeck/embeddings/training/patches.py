@@ -1,6 +1,6 @@
-"""Installs the patches that trainable tables need, and refuses what a moved target would break.
+"""Installs the patches that trainable tables need, and raises if a patch's target has moved.
 
-The features are those of the rows in `opdeck/integrations/`. `interop/` has the replacements.
+`opdeck/integrations/patches.py` lists the patches of each `Feature`, and `interop/` has their code.
 """
 
 import sys
@@ -20,7 +20,7 @@ def install_table_patches(*, tables_step: bool) -> None:
 
 
 def require_stepping_patches() -> None:
-    """Without one of these, tables would take a wrong step or none, and nothing would say so."""
+    """Without one of these, tables would silently take a wrong step, or none."""
     require_feature(Feature.STEPPING_TABLES)
     if "torch.distributed.fsdp" in sys.modules:  # or asking would import it
         require_feature(Feature.TABLES_WITH_SHARDED_SCALER)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opdeck.ops._common.transfers import integers_on
-from opdeck.ops.embedding_training.reference import MEAN, NONE
+from opdeck.ops.embedding.layout import MEAN, NONE
 
 from .requests import indices_per_feature
 
@@ -58,15 +58,15 @@ class FeatureGradient(NamedTuple):
 
 
 @dataclass
-class Gathered:
-    """All that one backward pass has for one module's tables."""
+class PendingGradients:
+    """The gradients that one backward pass has collected for one module's tables."""
 
     lookups: list[LookupGradient] = field(default_factory=list)
     direct: list[tuple[int, Tensor]] = field(default_factory=list)
     """A table's number, and a dense or sparse gradient that autograd gave to its parameter."""
     after_step: list[Callable[[], None]] = field(default_factory=list)
 
-    def extend(self, other: "Gathered") -> None:
+    def extend(self, other: "PendingGradients") -> None:
         self.lookups += other.lookups
         self.direct += other.direct
         self.after_step += other.after_step

@@ -1,4 +1,4 @@
-"""Knows which parameters are tables that step themselves, and takes a tied use's gradient."""
+"""Tracks which parameters are tables with a fused optimizer, and collects tied gradients."""
 
 import contextlib
 import functools
@@ -10,38 +10,38 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-from .backward_pass import Tables, current_pass
+from .backward_pass import FusedTables, current_pass
 from .patches import require_stepping_patches
 from .row_gradients import are_the_same
 
-_modules: weakref.WeakSet[Tables] = weakref.WeakSet()
+_modules: weakref.WeakSet[FusedTables] = weakref.WeakSet()
 _modules_lock = threading.Lock()
 
 
-def stepping_modules() -> list[Tables]:
+def fused_modules() -> list[FusedTables]:
     with _modules_lock:
         return list(_modules)
 
 
-def owners_of(tensors: Iterable[Tensor | GradientEdge]) -> dict[Tables, set[int]]:
-    """Each module that steps some of these tensors, and their numbers among its tables."""
+def owners_of(tensors: Iterable[Tensor | GradientEdge]) -> dict[FusedTables, set[int]]:
+    """Each module that has some of these tensors as tables, with those tables' numbers."""
     keys, found = set(map(id, tensors)), {}
-    for module in stepping_modules():
+    for module in fused_modules():
         tables = module._tables()
         if not keys.isdisjoint(map(id, tables)):
             found[module] = {number for number, table in enumerate(tables) if id(table) in keys}
     return found
 
 
-def stepping_among(tensors: Iterable[Tensor]) -> set[Tensor]:
+def fused_tables_among(tensors: Iterable[Tensor]) -> set[Tensor]:
     owners = owners_of(tensors).items()
     return {module._tables()[number] for module, numbers in owners for number in numbers}
 
 
 @contextlib.contextmanager
 def tables_frozen(model: nn.Module, also: Iterable[Tensor] = ()) -> Iterator[None]:
-    """Hides the tables that step themselves from whatever takes charge of a model's gradients."""
-    hidden = (*stepping_among(model.parameters()), *also)
+    """Freezes tables with a fused optimizer while DDP or DeepSpeed inspects the parameters."""
+    hidden = (*fused_tables_among(model.parameters()), *also)
     trained = [table for table in hidden if table.requires_grad]
     for table in trained:
         table.requires_grad = False
@@ -53,12 +53,12 @@ def tables_frozen(model: nn.Module, also: Iterable[Tensor] = ()) -> Iterator[Non
 
 
 class TableWatcher:
-    """Moves a gradient that autograd gives to a table itself into the running pass's step.
+    """Hooks a module's tables, so that a gradient from a tied use joins the fused step.
 
-    It also knows why the module may not step. Copies and pickles get a watcher of their own.
+    It also records why the module may not step. A copy or a pickle gets its own watcher.
     """
 
-    def __init__(self, module: Tables) -> None:
+    def __init__(self, module: FusedTables) -> None:
         self._module = weakref.ref(module)
         self._tables: list[Tensor] = []
         self._handles: list[torch.utils.hooks.RemovableHandle] = []
@@ -80,7 +80,7 @@ class TableWatcher:
             self._has_stepped = True
 
     def follow(self, tables: list[Tensor]) -> bool:
-        """Moves on to tables that were replaced. It declines those that `functional_call` lends."""
+        """Rehooks replaced tables. Returns False for `functional_call`'s temporary tensors."""
         if are_the_same(tables, self._tables):
             return True
         if not all(isinstance(table, nn.Parameter) for table in tables):
@@ -90,7 +90,7 @@ class TableWatcher:
         self._tables, self._handles = tables, []
         for number, table in enumerate(tables):
             if not table.is_inference():
-                # torch hooks no frozen tensor, and this one may be unfrozen later.
+                # torch refuses a hook on a frozen tensor, but this one may be unfrozen later.
                 is_trained, table.requires_grad = table.requires_grad, True
                 hook = functools.partial(_take_gradient, self._module, number)
                 self._handles.append(table.register_post_accumulate_grad_hook(hook))
@@ -98,7 +98,7 @@ class TableWatcher:
         return True
 
 
-def _take_gradient(owner: "weakref.ref[Tables]", number: int, table: Tensor) -> None:
+def _take_gradient(owner: "weakref.ref[FusedTables]", number: int, table: Tensor) -> None:
     module = owner()
     if module is not None and module._tables()[number] is table and table.grad is not None:
         current_pass().gathered[module].direct.append((number, table.grad))

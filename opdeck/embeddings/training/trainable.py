@@ -1,6 +1,6 @@
-"""TrainableEmbeddingBags: float tables that their own backward pass updates."""
+"""TrainableEmbeddingBags: float tables with a fused optimizer."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
 import torch
@@ -18,11 +18,11 @@ from opdeck.ops.embedding_training.operators import update
 from opdeck.ops.embedding_training.reference import MAX_WIDTH, RULES, moment_shapes
 
 from .base import TrainableModule, outside_graphs, refuse_replicas
-from .lookup import Stepping, look_up
+from .lookup import FusedStep, look_up
 from .optimizer import RowOptimizer, checked_settings
 from .patches import install_table_patches
-from .row_gradients import Gathered
-from .table_shard import TableShard
+from .row_gradients import PendingGradients
+from .sharding.table_shard import TableShard
 from .table_watcher import TableWatcher
 
 if TYPE_CHECKING:
@@ -54,16 +54,61 @@ class _SparseTables(nn.ParameterList, _SparseBag):
 
 
 class TrainableEmbeddingBags(TrainableModule):
-    """Tables of `(rows, width)`, called like `TableBatchedEmbedding`. They start standard normal.
+    """Float embedding tables for training, which are looked up in one call.
 
-    With an `optimizer` of "sgd", "adagrad", "rowwise_adagrad" or "adam", each row that got a
-    gradient steps once, when the backward pass ends. With None, `weights` get sparse gradients.
+    It replaces FBGEMM's `SplitTableBatchedEmbeddingBagsCodegen`. The constructor draws the rows
+    from a standard normal distribution.
+
+    With a fused optimizer, each backward pass is one step, which is taken when the pass has ended.
+    A row is updated once, with the sum of its gradients, and the result does not depend on the
+    number of threads. The tables' `grad` stays None, so another optimizer over `model.parameters()`
+    skips them. `requires_grad_(False)` freezes the module or one of its `weights`. These cases are
+    also handled:
+
+    - Several lookups, and activation checkpointing of either kind, give one step.
+    - The gradient of a direct use of `weights[i]`, such as a tied head, joins the step. A dense
+      gradient updates every row, and takes memory of the table's size.
+    - `backward(inputs=...)` updates only the tables among its inputs.
+    - `autograd.grad` updates nothing. A table among its inputs gets a sparse gradient.
+    - A backward pass that raises updates nothing.
+    - A loss that `GradScaler` or DeepSpeed's fp16 mode has scaled raises, and updates nothing,
+      since a scaler unscales only after the pass. Accelerate and Lightning use these for fp16.
+    - Under compiled autograd, a pass that reaches the tables runs eagerly, and a lookup inside a
+      reentrant checkpoint raises.
+
+    torch has no hooks for some of this. The first tables with a fused optimizer therefore patch
+    autograd's entry point, `GradScaler.scale`, `Optimizer.add_param_group`, and the constructors of
+    DDP and DeepSpeed's engine. If an installed release has moved one of these, the tables raise an
+    error that names it, at construction or at their first step. `optimizer=None` still works.
+
+    The state dict has `weights.N`, `moments.N`, `steps` and `format`. A state for other shapes or
+    another optimizer is refused before anything is loaded.
+
+    Args:
+        tables: Each table's `(rows, width)`. The width is at most 4,096.
+        optimizer: The fused optimizer: "sgd", "adagrad", "rowwise_adagrad" or "adam". With None,
+            `weights` get sparse gradients, as those of `nn.EmbeddingBag(sparse=True)` do.
+        lr: The learning rate.
+        eps: The term that Adagrad and Adam add to their denominator.
+        betas: Adam's decay rates. Its bias correction counts the module's steps, as FBGEMM's does,
+            and not those of each row.
+        weight_decay: It applies only to the rows that were looked up. It is added to the gradient,
+            except for Adam, where it is decoupled as in AdamW.
+        pooling: As for `TableBatchedEmbedding`.
+        feature_table_map: As for `TableBatchedEmbedding`.
+        dtype: float32, or float16 or bfloat16 with stochastic rounding. The moments and the results
+            are always float32.
+        device: The device for the tables.
     """
 
     weights: nn.ParameterList
-    moments: nn.Module  # its buffers are the rule's first moment of each table, then its second
+    """The tables, each `[rows, width]`."""
+    moments: nn.Module
+    """Its buffers are the optimizer's first moment of each table, then the second of each."""
     steps: Tensor
+    """The number of steps that the fused optimizer has taken."""
     format: Tensor
+    """The version of the state dict, and the optimizer's number."""
     _watcher: TableWatcher  # only with an optimizer
 
     _DERIVED = ("_watcher",)
@@ -90,6 +135,9 @@ class TrainableEmbeddingBags(TrainableModule):
         if dtype not in FLOAT_TYPES:
             raise ValueError(f"dtype must be one of {FLOAT_TYPES}, not {dtype!r}")
         checked_settings(lr, eps, weight_decay, betas)
+        tables = list(tables)
+        if any(_is_not_a_shape(table) for table in tables):
+            raise TypeError("each table must be (rows, width); from_float takes tensors")
         plan = _plan_of(tables, pooling, feature_table_map)
         self.pooling, self.feature_table_map = plan.pooling, plan.feature_table_map
         self._rule = _NO_RULE if optimizer is None else RULES.index(optimizer)
@@ -99,7 +147,10 @@ class TrainableEmbeddingBags(TrainableModule):
             if not rows or width > MAX_WIDTH:
                 raise ValueError(f"table {number} needs a row, and at most {MAX_WIDTH} columns")
             values = on_huge_pages(torch.empty(rows, width, dtype=dtype, device=device))
-            values = values.copy_(_values[number].detach()) if _values else values.normal_()
+            if _values:
+                values.copy_(_values[number].detach())
+            else:
+                values.normal_()
             self.weights.append(nn.Parameter(values))
         device = values.device
         self.moments = nn.Module()
@@ -128,12 +179,17 @@ class TrainableEmbeddingBags(TrainableModule):
         cls: type[_Self],
         tables: Iterable[sources.FloatTable],
         *,
-        pooling: str | None = sources.SUM_UNLESS_MODULES_SAY,
+        pooling: str | None = sources.DEFAULT_POOLING,
         **options: Any,
     ) -> _Self:
-        """Copies tensors, `nn.EmbeddingBag`s or `nn.Embedding`s, with the constructor's options.
+        """Copy existing tables. A frozen module or parameter gives a frozen table.
 
-        A frozen module or parameter gives a frozen table.
+        Args:
+            tables: Float tensors `[rows, width]`, or `nn.EmbeddingBag` or `nn.Embedding` modules
+                without `max_norm`, `padding_idx` and `scale_grad_by_freq`.
+            pooling: As for the constructor. By default, bags keep their `mode`.
+            **options: The constructor's, of which `optimizer` is required. `dtype` and `device`
+                default to those of the first table.
         """
         tables, weights = sources.listed(tables), []
         for number, table in enumerate(tables):
@@ -151,7 +207,12 @@ class TrainableEmbeddingBags(TrainableModule):
     def from_fbgemm(
         cls: type[_Self], module: "SplitTableBatchedEmbeddingBagsCodegen", **options: Any
     ) -> _Self:
-        """Copies a `SplitTableBatchedEmbeddingBagsCodegen`, with its optimizer's state."""
+        """Copy a `SplitTableBatchedEmbeddingBagsCodegen`, with its optimizer's state and settings.
+
+        FBGEMM's SGD and Adagrad ignore `weight_decay`, so it is not copied for them. On a CPU,
+        FBGEMM's row-wise Adagrad also ignores it for a table with one feature, where opdeck applies
+        it. `options` are the constructor's, and override the module's settings.
+        """
         options = fbgemm.training_arguments(module) | options
         ours = cls.from_float(module.split_embedding_weights(), **options)
         moments, steps = fbgemm.training_state(module, options["optimizer"])
@@ -163,11 +224,18 @@ class TrainableEmbeddingBags(TrainableModule):
     def forward(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        """In fp32. A bad index or offset raises here, so no row changes."""
+        """Look up a request, as `TableBatchedEmbedding.forward` does. The result is float32.
+
+        A call takes fewer than `2**31` indices. A bad index or offset raises here, which waits for
+        the device; in a captured graph it is a device-side assertion. `per_sample_weights` may
+        require a gradient, and the call then saves a copy of the rows that it read. On a CPU or
+        GPU, time and memory grow with the number of indices and not with the tables' size. A device
+        with no kernel takes time in proportion to the indices times the number of tables.
+        """
         return outside_graphs(self._look_up)(indices, offsets, per_sample_weights)
 
     def quantize(self, bits: int | Sequence[int] = 8, **options: Any) -> TableBatchedEmbedding:
-        """The module for serving. `options` are `TableBatchedEmbedding.from_float`'s."""
+        """Return these tables as a `TableBatchedEmbedding`. `options` go to its `from_float`."""
         options = {"pooling": self.pooling, "feature_table_map": self.feature_table_map, **options}
         tables = [table.detach() for table in self._tables()]
         return TableBatchedEmbedding.from_float(tables, bits, **options)
@@ -202,12 +270,12 @@ class TrainableEmbeddingBags(TrainableModule):
             refuse_replicas()
             # A hook on a table must get the gradient from autograd.
             if self._watcher.follow(tables) and not any(map(gradient_hooks, tables)):
-                if not updates.requires_grad:  # one table has been unfrozen by itself
+                if not updates.requires_grad:  # a single table has been unfrozen
                     updates.requires_grad = True
-                return look_up(self, Stepping(trains), indices, offsets, scales, updates)
+                return look_up(self, FusedStep(trains), indices, offsets, scales, updates)
         return look_up(self, None, indices, offsets, scales, updates, *tables)
 
-    def _prepare_step(self, gathered: Gathered) -> Callable[[], None]:
+    def _prepare_step(self, gathered: PendingGradients) -> Callable[[], None]:
         assert self.optimizer
         self._watcher.check_step()
         group = self.optimizer.param_groups[0]
@@ -220,7 +288,7 @@ class TrainableEmbeddingBags(TrainableModule):
 
         def step() -> None:
             for gradient in gradients:
-                # Every call counts a step, and together they are one.
+                # Each call increments its counter, but all calls together are one step.
                 count = steps if gradient is gradients[-1] else steps.clone()
                 update(tables, moments, count, *gradient, self._rule, *settings)
                 # A graph that has saved one of these tables must now refuse its backward pass.
@@ -240,18 +308,20 @@ class TrainableEmbeddingBags(TrainableModule):
         kept = set() if probe.dtype is torch.float32 else set(self._moments())
         return super()._apply(lambda t: t.to(probe.device) if t in kept else fn(t), recurse)
 
-    def _arrays(self, table: int) -> dict[str, Tensor]:
+    def _table_state(self, table: int) -> dict[str, Tensor]:
         """A table's rows and moments, by their keys in the state dict."""
         moments = self._moments()
         own = {f"moments.{n}": moments[n] for n in range(table, len(moments), len(self.weights))}
         return {f"weights.{table}": self.weights[table].detach(), **own}
 
-    def _like(self, shapes: Sequence[Sequence[int]], **options: Any) -> "TrainableEmbeddingBags":
+    def _zeros_like(
+        self, shapes: Sequence[Sequence[int]], **options: Any
+    ) -> "TrainableEmbeddingBags":
         """Tables of zeros that share this module's optimizer."""
         if self.optimizer is None:
-            raise ValueError("these tables need an optimizer of their own, and have None")
+            raise ValueError("sharded and cached tables need a fused optimizer, not optimizer=None")
         options = {"pooling": self.pooling, "feature_table_map": self.feature_table_map, **options}
-        zeros, rule = [torch.zeros(())] * len(shapes), RULES[self._rule]
+        zeros, rule = [torch.zeros((), device="cpu")] * len(shapes), RULES[self._rule]
         other = TrainableEmbeddingBags(
             shapes, optimizer=rule, dtype=self.weights[0].dtype, _values=zeros, **options
         )
@@ -276,7 +346,7 @@ class TrainableEmbeddingBags(TrainableModule):
     def _check_state(
         self, state: Mapping[str, Tensor], prefix: str, entries: Mapping[str, Tensor]
     ) -> None:
-        """It comes first, as torch would load the entries that fit."""
+        """Runs before anything is loaded, since torch would load the entries that do fit."""
         found = state[f"{prefix}format"].tolist() if f"{prefix}format" in state else self._format()
         if found != self._format():
             self.format.copy_(torch.tensor(self._format()))  # a checkpoint may load in place
@@ -290,6 +360,12 @@ class TrainableEmbeddingBags(TrainableModule):
                 raise ValueError(f"{key} has shape {list(stored.shape)}, not {list(own.shape)}")
             if isinstance(stored, TableShard) and not isinstance(own, TableShard):
                 raise ValueError(f"{key} is one rank's shard: load its full_tensor()")
+
+
+def _is_not_a_shape(table: object) -> bool:
+    if isinstance(table, Tensor):
+        return table.shape != (2,)
+    return not isinstance(table, Sized) or len(table) != 2
 
 
 def _plan_of(

@@ -1,4 +1,4 @@
-"""What sharded and cached tables share: they step some rows of the whole tables, out of sight."""
+"""The base of sharded and cached tables, which each update a local subset of the rows."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,15 +11,15 @@ from .base import TrainableModule
 from .trainable import TrainableEmbeddingBags
 
 
-class Wrapper(TrainableModule):
-    """Its state dict is that of the whole tables. It stays on its device, and in its dtype.
+class TableWrapper(TrainableModule):
+    """Its state dict is that of the whole tables. It cannot be moved or cast.
 
-    `updates` is its only parameter, and stands for the tables in autograd and in freezing.
+    `updates` is its only parameter, and represents the tables in autograd and in freezing.
     """
 
     # Neither is a submodule, or torch's tools would move, broadcast and save them.
     _whole: TrainableEmbeddingBags  # has every table's shape, and says which are frozen
-    _local: TrainableEmbeddingBags  # the rows that step here
+    _local: TrainableEmbeddingBags  # the rows that this rank or this cache updates
 
     def __init__(self, whole: TrainableEmbeddingBags, local: TrainableEmbeddingBags) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class Wrapper(TrainableModule):
         return self._whole._plan
 
     def _trains(self) -> list[bool]:
-        """For each of the whole tables. Freezing or unfreezing `updates` reaches them all."""
+        """Whether each table is trained. Freezing or unfreezing `updates` applies to them all."""
         if self.updates.requires_grad != self._was_trained:
             self._whole.requires_grad_(self.updates.requires_grad)
         trains = [table.requires_grad for table in self._whole._tables()]

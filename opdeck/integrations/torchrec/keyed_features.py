@@ -3,14 +3,14 @@
 from torch import Tensor
 from torchrec import EmbeddingBagCollection, KeyedJaggedTensor, KeyedTensor
 
-from opdeck.embeddings.named import BagCollection, Feature, KeyedFeatures
+from opdeck.embeddings.named import BagCollection, JaggedFeature, KeyedFeatures
 
 
 class _TorchRec:
     def takes(self, kind: type) -> bool:
         return issubclass(kind, (KeyedJaggedTensor, EmbeddingBagCollection))
 
-    def features_of(self, request: KeyedJaggedTensor) -> dict[str, Feature]:
+    def features_of(self, request: KeyedJaggedTensor) -> dict[str, JaggedFeature]:
         return {
             name: (jagged.values(), jagged.lengths(), jagged.weights_or_none())
             for name, jagged in request.to_dict().items()

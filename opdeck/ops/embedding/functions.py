@@ -44,7 +44,17 @@ def shape_of(table: Tensor, bits: int) -> EmbeddingTable:
 
 
 def quantize_embedding_rows(table: Tensor, bits: int = 8) -> Tensor:
-    """A float table `[rows, width]` as uint8 rows. It is converted a few rows at a time."""
+    """Convert a float table `[rows, width]` to uint8 rows `[rows, row_bytes]` in FBGEMM's format.
+
+    With 8, 4 or 2 bits, a row is an fp16 scale, an fp16 bias, and then `ceil(width * bits / 8)`
+    bytes of codes, low bits first. A value is `code * scale + bias`, where the bias is the row's
+    minimum and the scale is its range over `2**bits - 1`. With 16 or 32 bits, a row is just its
+    fp16 or fp32 values.
+
+    Raises:
+        ArgumentError: A row to quantize has a NaN or an infinity, or its scale or bias overflows
+            fp16. With 16 or 32 bits, a finite value overflows that type.
+    """
     shape = shape_of(table, bits)
     rows = torch.empty(shape.rows, shape.row_bytes, dtype=torch.uint8, device=table.device)
     quantize_into(rows, table, bits)
@@ -52,7 +62,7 @@ def quantize_embedding_rows(table: Tensor, bits: int = 8) -> Tensor:
 
 
 def dequantize_embedding_rows(rows: Tensor, width: int, bits: int = 8) -> Tensor:
-    """uint8 rows as an fp32 table `[rows, width]`."""
+    """Convert uint8 rows, from `quantize_embedding_rows` or FBGEMM, to fp32 `[rows, width]`."""
     _check_rows(rows, width, bits)
     table = torch.empty(len(rows), width, dtype=torch.float32, device=rows.device)
     for piece in _pieces(len(rows), width):
@@ -63,11 +73,12 @@ def dequantize_embedding_rows(rows: Tensor, width: int, bits: int = 8) -> Tensor
 def fill_random_embedding_rows(
     rows: Tensor, width: int, bits: int = 8, generator: torch.Generator | None = None
 ) -> Tensor:
-    """Fill uint8 rows with random values that decode to ordinary numbers, and return them.
+    """Fill uint8 rows with random values for tests and benchmarks, and return them.
 
-    Codes are uniform. Scales are uniform in [0.001, 0.01] for int8, [0.01, 0.1] for int4 and
-    [0.1, 1] for int2; biases are normal with mean -2 and deviation 2. Float rows are standard
-    normal. `generator` is a CPU generator, so a seed gives the same rows on every device.
+    Random bytes would decode to NaNs and denormals. Here only the codes are uniform. Scales are
+    uniform in [0.001, 0.01] for int8, [0.01, 0.1] for int4 and [0.1, 1] for int2, and biases are
+    normal with mean -2 and standard deviation 2. Float rows are standard normal. `generator` is a
+    CPU generator, so a seed gives the same rows on every device.
     """
     _check_rows(rows, width, bits)
     for piece in _pieces(len(rows), width):
@@ -110,7 +121,7 @@ def _reinterpret(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _encode(values: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """The rows' bytes, and which rows they stand for truly."""
+    """The encoded rows, and a mask of those that the format can represent."""
     if bits in _FLOAT_ROWS:
         stored = values.to(_FLOAT_ROWS[bits])
         return _reinterpret(stored, torch.uint8), (stored.isinf() == values.isinf()).all(1)

@@ -17,7 +17,11 @@ BAD_INDICES, BAD_BAGS = 0, 1  # the entries of its `status`
 
 
 class EmbeddingTable(NamedTuple):
-    """A table's shape. `bits` is 2, 4 or 8 for quantized rows, 16 for fp16 and 32 for fp32."""
+    """A table's shape.
+
+    `width` is from 1 to `2**24`. `bits` is 2, 4 or 8 for quantized rows, 16 for fp16 and 32 for
+    fp32.
+    """
 
     rows: int
     width: int
@@ -25,6 +29,7 @@ class EmbeddingTable(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
+        """The size of one stored row, with its scale and bias."""
         return (self.width * self.bits + 7) // 8 + (HEADER_BYTES if self.bits <= 8 else 0)
 
 

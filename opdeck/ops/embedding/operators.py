@@ -1,7 +1,5 @@
 """The lookup operator."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -26,8 +24,19 @@ _REQUEST = (
 _SIZES = "int pooling, int width, int max_width, ScalarType dtype"
 
 
-def _looked_up(weights: Tensor, layout: Tensor, remapping: Tensor | None, *rest: Any) -> Output:
-    indices, offsets, per_sample_weights, status, pooling, width, max_width, dtype = rest
+def _looked_up(
+    weights: Tensor,
+    layout: Tensor,
+    remapping: Tensor | None,
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor | None,
+    status: Tensor | None,
+    pooling: int,
+    width: int,
+    max_width: int,
+    dtype: torch.dtype,
+) -> Output:
     _check_in_place(weights, torch.uint8, "weights")
     _check_in_place(remapping, torch.int32, "remapping")
     _check_in_place(status, torch.int64, "status")
@@ -46,7 +55,7 @@ def _looked_up(weights: Tensor, layout: Tensor, remapping: Tensor | None, *rest:
 def batch_size(
     features: int, indices: Tensor, offsets: Tensor, weights: Tensor | None, pooled: bool
 ) -> int:
-    """Checks a request's dtypes and shapes."""
+    """Checks a request's dtypes and shapes, and returns the number of bags of each feature."""
     for name, tensor in (("indices", indices), ("offsets", offsets)):
         _check_vector(tensor, name)
         check_indices(tensor, name)
@@ -107,7 +116,7 @@ class EmbeddingBuilder(OpBuilder):
     With a `status` (int64, 2), the operator adds the two counts to it and need never wait for the
     device. A bad index then adds nothing, like a pruned one. A bad bag gives zeros and its indices
     are not counted; unpooled, it does so for the whole call. Without a `status`, the first bad bag,
-    or else the first bad index, is an error (`faults.raise_first_fault`).
+    or else the first bad index, raises an error.
     """
 
     NAME = "embedding"

@@ -9,7 +9,7 @@ from torch import Tensor
 from opdeck._utils.bits import floats_in
 from opdeck._utils.tensors import is_seen_false
 
-from . import faults
+from . import bounds
 from .layout import HEADER_BYTES, MEAN, NO_REMAPPING, NONE
 
 _VALUES_AT_A_TIME = 2**20
@@ -28,10 +28,10 @@ def embedding_lookup(
     max_width: int,
     dtype: torch.dtype,
 ) -> Tensor:
-    misfits = faults.misfits(weights, layout, remapping, pooling, width, max_width)
-    widths = faults.columns_of(layout).width
-    if is_seen_false(~misfits.any() & ((widths.sum() == width) | (pooling == NONE))):
-        faults.check_layout(misfits, layout, pooling, width)
+    is_invalid = bounds.invalid_features(weights, layout, remapping, pooling, width, max_width)
+    widths = bounds.columns_of(layout).width
+    if is_seen_false(~is_invalid.any() & ((widths.sum() == width) | (pooling == NONE))):
+        bounds.check_layout(is_invalid, layout, pooling, width)
     count, batch = len(indices), (len(offsets) - 1) // len(layout)
     if not batch:
         return weights.new_zeros(0, width, dtype=dtype)
@@ -39,12 +39,12 @@ def embedding_lookup(
     bad_bags, lengths, size = _bags(offsets, count, pooling)
     positions, bags, is_used = _positions(offsets[:-1].long(), lengths, size, count)
     features = torch.arange(len(layout), device=layout.device).repeat_interleave(batch)
-    owners = layout.masked_fill(misfits[:, None], 0)[features[bags]]  # a misfit takes no index
-    rows = _find_rows(faults.columns_of(owners), remapping, indices[positions].long())
-    counts = torch.stack([((rows == faults.BAD) & is_used).sum(), bad_bags.sum()])
+    owners = layout.masked_fill(is_invalid[:, None], 0)[features[bags]]  # all its indices are bad
+    rows = _find_rows(bounds.columns_of(owners), remapping, indices[positions].long())
+    counts = torch.stack([((rows == bounds.BAD) & is_used).sum(), bad_bags.sum()])
     if status is None:
         request = (weights, layout, remapping, indices, offsets)
-        faults.raise_for(counts, request, (pooling, width, max_width))
+        bounds.raise_for(counts, request, (pooling, width, max_width))
     else:
         status += counts
 
@@ -66,10 +66,10 @@ def embedding_lookup(
 
 
 def _bags(offsets: Tensor, count: int, pooling: int) -> tuple[Tensor, Tensor, int]:
-    """Which bags are bad, each one's length, and room for all of their indices."""
-    bad = faults.bad_bags(offsets, count)
+    """A mask of the bad bags, each bag's length, and a bound on the sum of the lengths."""
+    bad = bounds.bad_bags(offsets, count)
     lengths = offsets.long().diff().masked_fill(bad.any() if pooling == NONE else bad, 0)
-    # The good bags around a bad one may overlap. Only the host can make room for that.
+    # Good bags around a bad one may overlap, and so exceed `count`. Only the host can size that.
     if is_seen_false(lengths.sum() <= count):
         return bad, lengths, int(lengths.sum())
     overflows = (lengths.cumsum(0) > count) & (lengths > 0)
@@ -77,7 +77,7 @@ def _bags(offsets: Tensor, count: int, pooling: int) -> tuple[Tensor, Tensor, in
 
 
 def _positions(starts: Tensor, lengths: Tensor, size: int, count: int) -> tuple[Tensor, ...]:
-    """For `size` places, bag after bag: the position, the bag, and whether the place is used."""
+    """For `size` slots, bag after bag: the index's position, its bag, and whether it is used."""
     ends, place = lengths.cumsum(0), torch.arange(size, device=starts.device)
     bags = _run_of_each(ends, size)
     positions = place + (starts - ends + lengths)[bags]
@@ -85,26 +85,27 @@ def _positions(starts: Tensor, lengths: Tensor, size: int, count: int) -> tuple[
 
 
 def _run_of_each(ends: Tensor, size: int) -> Tensor:
+    """For each of `size` positions, the number of the run that has it, given the runs' ends."""
     marks = ends.new_zeros(size + 1).index_add(
         0, ends[:-1].clamp(0, size), torch.ones_like(ends[1:])
     )
     return marks.cumsum(0)[:size]
 
 
-def _find_rows(f: faults.Columns, remapping: Tensor | None, indices: Tensor) -> Tensor:
+def _find_rows(f: bounds.Columns, remapping: Tensor | None, indices: Tensor) -> Tensor:
     inside = (indices >= 0) & (indices < f.limit)
     if remapping is not None and len(remapping):
         is_mapped = inside & (f.remap_start != NO_REMAPPING)
         mapped = remapping[(f.remap_start + indices).masked_fill(~is_mapped, 0)].long()
         indices = mapped.where(is_mapped, indices)
-        inside = inside & (indices >= faults.PRUNED) & (indices < f.rows)
-    return indices.masked_fill(~inside, faults.BAD)
+        inside = inside & (indices >= bounds.PRUNED) & (indices < f.rows)
+    return indices.masked_fill(~inside, bounds.BAD)
 
 
 def _decode(weights: Tensor, owners: Tensor, rows: Tensor, width: int) -> Tensor:
-    """`[rows, width]`, with nonsense past a narrower table's end and for rows below zero."""
-    f = faults.columns_of(owners[:, :, None])
-    start, lane = f.start + rows[:, None] * faults.row_bytes(f), torch.arange(4, device=rows.device)
+    """Returns `[rows, width]`. Values past a narrower table's width, or of row < 0, are junk."""
+    f = bounds.columns_of(owners[:, :, None])
+    start, lane = f.start + rows[:, None] * bounds.row_bytes(f), torch.arange(4, device=rows.device)
 
     def four_bytes(at: Tensor) -> Tensor:
         return weights[(at[..., None] + lane).clamp(0, len(weights) - 1)]

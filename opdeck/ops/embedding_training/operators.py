@@ -1,23 +1,30 @@
 """The two operators and their checks."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.checks import Output, check_dtype, check_floats, check_shape, require
+from opdeck.ops.embedding.layout import NONE
 from opdeck.ops.embedding.operators import batch_size
 
 from . import reference
-from .reference import MAX_WIDTH, NONE, RULES
+from .reference import MAX_WIDTH, RULES
 
 _REQUEST = "int[] features, Tensor indices, Tensor offsets, Tensor? scales, int pooling"
 
 
-def _shape(tables: Sequence[Tensor], features: Sequence[int], *request: Any) -> tuple[int, int]:
-    indices, offsets, scales, pooling = request
+def _shape(
+    tables: Sequence[Tensor],
+    features: Sequence[int],
+    indices: Tensor,
+    offsets: Tensor,
+    scales: Tensor | None,
+    pooling: int,
+) -> tuple[int, int]:
+    """Checks the tables and the request, and returns the shape of the lookup's result."""
     require(len(tables) > 0 and len(features) > 0, "there must be a table and a feature")
     require(0 <= pooling <= NONE, "pooling must be 0, 1 or 2")
     for table in tables:
@@ -26,7 +33,7 @@ def _shape(tables: Sequence[Tensor], features: Sequence[int], *request: Any) -> 
         fits = table.dim() == 2 and table.is_contiguous() and table.shape[0] > 0
         require(
             fits and 0 < table.shape[1] <= MAX_WIDTH,
-            *("a table must be contiguous, with a row and from 1 to ", MAX_WIDTH, " columns"),
+            f"a table must be contiguous, with a row and from 1 to {MAX_WIDTH} columns",
         )
     require(all(0 <= t < len(tables) for t in features), "a feature has no table")
     batch = batch_size(len(features), indices, offsets, scales, pooling != NONE)
@@ -38,16 +45,33 @@ def _shape(tables: Sequence[Tensor], features: Sequence[int], *request: Any) -> 
     return indices.shape[0], widths[0]
 
 
-def _pooled(tables: Sequence[Tensor], *request: Any) -> list[Output]:
-    shape, dtype = _shape(tables, *request), torch.promote_types(tables[0].dtype, torch.float32)
+def _pooled(
+    tables: Sequence[Tensor],
+    features: Sequence[int],
+    indices: Tensor,
+    offsets: Tensor,
+    scales: Tensor | None,
+    pooling: int,
+) -> list[Output]:
+    shape = _shape(tables, features, indices, offsets, scales, pooling)
+    dtype = torch.promote_types(tables[0].dtype, torch.float32)
     return [Output(shape, dtype), Output((), torch.bool)]
 
 
 def _updated(
-    tables: Sequence[Tensor], moments: Sequence[Tensor], steps: Tensor, *rest: Any
+    tables: Sequence[Tensor],
+    moments: Sequence[Tensor],
+    steps: Tensor,
+    grad: Tensor,
+    features: Sequence[int],
+    indices: Tensor,
+    offsets: Tensor,
+    scales: Tensor | None,
+    pooling: int,
+    rule: int,
+    *settings: float,
 ) -> None:
-    grad, *request, rule = rest[:7]
-    check_shape(grad, _shape(tables, *request), "grad")
+    check_shape(grad, _shape(tables, features, indices, offsets, scales, pooling), "grad")
     check_floats(grad, "grad")
     check_dtype(steps, torch.int64, "steps")
     check_shape(steps, (), "steps")
@@ -74,13 +98,18 @@ update = Operator(
 
 
 class EmbeddingTrainingBuilder(OpBuilder):
-    """Requests are `embedding_lookup`'s, and `features` has each feature's table.
+    """Lookups in float tables, and the fused optimizer step on the rows that they read.
 
-    `pool_rows` gives the result in fp32, and whether an index or an offset was bad. The result is
-    then unspecified, and `update_rows_` changes nothing.
+    A request has the layout of `embedding_lookup`'s. `features` has each feature's table, and
+    `scales` the per-sample weights.
 
-    `update_rows_` sums each row's gradients and steps it once. `moments` has the rule's first for
-    each table, then its second. 16-bit rows round at random, by a hash of `steps` and the place.
+    `pool_rows` returns the result in fp32, and whether an index or an offset was bad. In that case
+    the result is unspecified, and `update_rows_` changes nothing.
+
+    `update_rows_` sums each row's gradients, updates the row once, and increments `steps`. `rule`
+    numbers SGD, Adagrad, row-wise Adagrad and Adam from 0. `moments` has the first moment of each
+    table, then the second of each. 16-bit rows are rounded stochastically, with a hash of `steps`
+    and the value's position as the noise.
     """
 
     NAME = "embedding_training"

@@ -3,24 +3,16 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES
 from opdeck.op_builder import Sample
 from opdeck.ops._common.sampling import normal, scaled_rows, with_gaps
+from opdeck.ops.embedding.layout import MEAN, NONE, SUM
 
-from .reference import MEAN, NONE, RULES, SUM, moment_shapes
-
-
-class Settings(NamedTuple):
-    lr: float
-    eps: float
-    decay: float
-    beta1: float
-    beta2: float
-
+from .reference import RULES, Settings, moment_shapes
 
 # Each is far from any default, and large enough to move a 16-bit row.
 _BOLD = Settings(lr=0.1, eps=1e-2, decay=0.3, beta1=0.7, beta2=0.8)
@@ -42,6 +34,7 @@ def pair(
     step: int = 4,
     settings: Settings = _BOLD,
 ) -> tuple[Sample, Sample]:
+    """A sample of `pool_rows` and one of `update_rows_`, which share their tables and request."""
     lengths = torch.randint(longest + 1, (len(features), batch), generator=generator)
     parts = [
         torch.randint(shapes[table][0], (int(own.sum()),), generator=generator)
@@ -65,7 +58,7 @@ def pair(
     label = f"{RULES[rule]}, {dtype}, pooling {pooling}, tables {list(shapes)}"
     state = (tables, moments, torch.tensor(step), grad)
     args = (*state, features, *request, pooling, rule, *settings)
-    # Rounding at random may miss by a whole unit, even one below the smallest normal value.
+    # Stochastic rounding may miss by a whole unit, even one below the smallest normal value.
     stepping = Sample("update_rows_", args, label, atol=2.0**-24)
     return Sample("pool_rows", (tables, features, *request, pooling), label), stepping
 

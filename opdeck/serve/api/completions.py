@@ -1,4 +1,10 @@
-"""Answers `/v1/chat/completions` and `/v1/completions`, whole or as a stream of events."""
+"""Answers `/v1/chat/completions` and `/v1/completions`, whole or as server-sent events.
+
+An error in the middle of a stream is that stream's last event. Log-probabilities include a stop
+string's tokens, but not the EOS token. `min_tokens` holds back the EOS token, but not a stop
+string. `usage.prompt_tokens_details.cached_tokens` counts the prompt's tokens that the prefix cache
+supplied.
+"""
 
 import json
 import secrets

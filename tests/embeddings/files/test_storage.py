@@ -206,7 +206,8 @@ def test_quantizing_straight_into_a_file(tmp_path, monkeypatch, piece):
 
     rows = [plain.quantized_rows(number) for number in range(len(TABLES))]
     rows[2] = rows[2][:, 4:], rows[2][:, :4]
-    TableBatchedEmbedding.from_quantized(rows, bits, 3, **OPTIONS, path=tmp_path / "copied")
+    copied = tmp_path / "copied"
+    TableBatchedEmbedding.from_quantized(rows, bits, 3, **OPTIONS, path=copied, device=None)
     assert (tmp_path / "copied").read_bytes() == (tmp_path / "saved").read_bytes()
     tables[1][2, 0] = torch.nan
     with pytest.raises(ValueError, match=r"table 1.*row 2"):

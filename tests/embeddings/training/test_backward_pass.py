@@ -191,7 +191,7 @@ def test_a_bad_rate_in_one_module_stops_the_step_of_all():
     for bad in range(2):
         modules = one_table(), one_table()
         modules[bad].optimizer.param_groups[0]["lr"] = -1
-        with pytest.raises(ValueError, match="from 0 up"):
+        with pytest.raises(ValueError, match="not negative"):
             sum(tables(*FIRST).sum() for tables in modules).backward()
         assert_same([rows_of(tables) for tables in modules], [ROWS, ROWS])
 

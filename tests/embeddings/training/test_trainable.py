@@ -146,7 +146,7 @@ def test_updates_too_small_for_the_dtype_add_up(dtype, start, step):
 def test_a_bad_request_or_rate_changes_nothing():
     ours, (indices, offsets) = new("adam"), request(0)
     before = copy.deepcopy(ours.state_dict())
-    with pytest.raises(RuntimeError, match="never fall"):
+    with pytest.raises(RuntimeError, match="never decrease"):
         ours(indices, offsets.flip(0))
     result, ours.optimizer.param_groups[0]["lr"] = ours(indices.clone(), offsets), torch.nan
     with pytest.raises(ValueError, match="finite"):
@@ -180,6 +180,12 @@ def test_version_1_of_the_state_loads():
     ours.load_state_dict(torch.load(Path(__file__).with_name("trainable_v1.pt")))
     assert ours.steps == 2
     assert_close(ours.state_dict(), train(new("rowwise_adagrad"), range(2)).state_dict())
+
+
+@pytest.mark.parametrize("table", [torch.ones(2, 3), torch.nn.EmbeddingBag(2, 3), (2, 3, 8), 2])
+def test_the_constructor_takes_only_shapes(table):
+    with pytest.raises(TypeError, match=r"must be \(rows, width\)"):
+        TrainableEmbeddingBags([table], optimizer="sgd")
 
 
 def test_quantize_gives_the_serving_module():

@@ -10,10 +10,11 @@ import sys
 import openai
 import pytest
 import torch
+from manual import blocks_of
 from serving import save_tiny
 from support import ROOT, environment, run_python
 
-PAGE = (ROOT / "docs/models/serving.md").read_text()
+BLOCKS = blocks_of(ROOT / "docs/models/serving.md")
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -44,10 +45,11 @@ def no_proxy(monkeypatch):
 def test_the_manuals_examples(capsys):
     from sentence_transformers import SentenceTransformer
 
-    code = "\n".join(re.findall(r"^```python.*?\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
+    code = "\n".join(block.text for block in BLOCKS if block.language == "python")
+    commands = "".join(block.text for block in BLOCKS if block.language == "sh")
     with contextlib.ExitStack() as stack:
         paths = []
-        for line in re.findall(r"^opdeck (serve .*)", PAGE, re.MULTILINE):
+        for line in re.findall(r"^opdeck (serve .*)", commands, re.MULTILINE):
             *arguments, flag, port = shlex.split(line)
             assert flag == "--port"
             _, lines = stack.enter_context(command(*arguments))

@@ -9,7 +9,7 @@ from torch.optim.adam import adam
 
 from opdeck.op_builder import Kernel, KernelFallbackWarning, Sample, Target, create_op_builder
 from opdeck.op_builder.selection.harness import check_sample, samples_of
-from opdeck.ops.embedding_training.reference import MEAN, NONE
+from opdeck.ops.embedding.layout import MEAN, NONE
 from opdeck.ops.norm import reference as norms
 
 

@@ -1,1 +1,4 @@
-"""What replaces parts of torch once a program has trainable tables. Other calls pass through."""
+"""Patches of torch for trainable tables. A call that involves no table passes through.
+
+`opdeck/integrations/patches.py` lists their targets. `stock` is always the original function.
+"""

@@ -7,12 +7,12 @@ from torch.autograd.graph import GradientEdge
 
 from opdeck._utils.torch_internals import disable_dynamo
 from opdeck.embeddings.training.backward_pass import root_nodes
-from opdeck.embeddings.training.table_watcher import stepping_modules
+from opdeck.embeddings.training.table_watcher import fused_modules
 
 
 @disable_dynamo
 def reaches_tables(outputs: Sequence[Tensor | GradientEdge]) -> bool:
-    leaves = {id(leaf) for each in stepping_modules() for leaf in (each.updates, *each._tables())}
+    leaves = {id(leaf) for each in fused_modules() for leaf in (each.updates, *each._tables())}
     pending = root_nodes(outputs)
     seen = set(pending)
     while leaves and pending:

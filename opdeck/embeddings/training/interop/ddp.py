@@ -1,7 +1,7 @@
-"""Hides tables that step themselves from DistributedDataParallel, which is fine on one rank.
+"""Hides tables with a fused optimizer from DistributedDataParallel, so that it works on one rank.
 
-It would keep a dense gradient for each, and wait for it. Its own list of parameters to ignore is
-read from the root module only, which the tables cannot reach.
+DDP would allocate a dense gradient for each table, and wait for it. Its own list of parameters to
+ignore is read only from the root module, which the tables cannot reach.
 """
 
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""The entry to autograd's engine. No hook sees a pass's inputs, or runs before it is compiled."""
+"""Wraps the entry to autograd's engine: no hook sees a pass's inputs, or precedes compilation."""
 
 import threading
 from types import ModuleType
@@ -14,13 +14,13 @@ from opdeck._utils.torch_internals import (
 )
 
 from .compiled_autograd import reaches_tables
-from .passes_with_inputs import Engine, EngineCall, Gradients, names_a_table, run_through_lookups
+from .passes_with_inputs import Engine, EngineCall, Gradients, includes_a_table, run_through_lookups
 
 _INPUTS = EngineCall._fields.index("inputs")
 
 
 def wrap_engine_entry(owner: ModuleType, name: str) -> None:
-    """Every backward pass of the program comes this way, so an entry that differs is left alone."""
+    """Every backward pass goes through here, so an entry with another signature is left alone."""
     if not _is_called_as_expected(name):
         raise AttributeError("a backward pass does not call it with the known arguments")
     stock: Engine = getattr(owner, name)
@@ -28,7 +28,7 @@ def wrap_engine_entry(owner: ModuleType, name: str) -> None:
     def run_backward(*args: Any, **kwargs: Any) -> Gradients:
         if is_compiled_autograd_on() and reaches_tables(args[0]):
             return _run_eagerly(stock, EngineCall.of(args, kwargs))
-        if len(args) > _INPUTS and args[_INPUTS] and names_a_table(args[_INPUTS]):
+        if len(args) > _INPUTS and args[_INPUTS] and includes_a_table(args[_INPUTS]):
             return run_through_lookups(stock, EngineCall.of(args, kwargs))
         return stock(*args, **kwargs)
 
@@ -38,11 +38,13 @@ def wrap_engine_entry(owner: ModuleType, name: str) -> None:
 @disable_dynamo
 def _run_eagerly(stock: Engine, call: EngineCall) -> Gradients:
     with without_compiled_autograd():
-        return run_through_lookups(stock, call) if names_a_table(call.inputs) else call.run(stock)
+        return (
+            run_through_lookups(stock, call) if includes_a_table(call.inputs) else call.run(stock)
+        )
 
 
 def _is_called_as_expected(name: str) -> bool:
-    """Makes both kinds of call, and stops them short of the engine."""
+    """Calls `backward` and `grad` with a recorder in the engine's place, and checks what it got."""
     stock: Engine = getattr(torch.autograd, name)
     thread = threading.get_ident()
     seen: list[tuple[bool, bool, bool]] = []

@@ -28,10 +28,10 @@ def mark_as_scaled(losses: Losses, scaler: str) -> Losses:
     if isinstance(losses, Tensor) and losses.requires_grad:
 
         @torch.utils.hooks.unserializable_hook
-        def refuse_the_pass(grad: Tensor) -> None:
+        def forbid_steps(grad: Tensor) -> None:
             current_pass().refusal = scaling_refusal(scaler)
 
-        losses.register_hook(refuse_the_pass)
+        losses.register_hook(forbid_steps)
     elif isinstance(losses, (list, tuple)):
         for loss in losses:
             mark_as_scaled(loss, scaler)
@@ -42,7 +42,7 @@ def mark_as_scaled(losses: Losses, scaler: str) -> Losses:
 
 def scaling_refusal(scaler: str) -> str:
     return (
-        "embedding tables with an optimizer of their own step when the backward pass ends, "
+        "embedding tables with a fused optimizer are updated when the backward pass ends, "
         f"before {scaler} unscales the gradients or skips the step. No row has changed. "
         "Use optimizer=None with one of torch's optimizers, or bfloat16 with no scaler"
     )

@@ -1,7 +1,8 @@
-"""Makes an optimizer over a model's parameters skip the tables that step themselves.
+"""Makes an optimizer over a model's parameters skip the tables that have a fused optimizer.
 
 The optimizer's own hooks do the work, and the patch only registers them. torch's global step hook
-could not: a state may be loaded before the first step, and every other optimizer would pay for it.
+would not do: a state may be loaded before the first step, and every other optimizer would pay for
+it.
 """
 
 import functools
@@ -14,7 +15,7 @@ from torch.optim.optimizer import StateDict
 from opdeck._migrations.table_states import with_tables_listed
 from opdeck._utils.torch_internals import disable_dynamo
 from opdeck.embeddings.training.optimizer import RowOptimizer
-from opdeck.embeddings.training.table_watcher import stepping_among
+from opdeck.embeddings.training.table_watcher import fused_tables_among
 
 
 @disable_dynamo  # as torch's is
@@ -24,7 +25,7 @@ def add_param_group(
     stock(optimizer, param_group)
     if isinstance(optimizer, RowOptimizer):
         return
-    if tables := stepping_among(optimizer.param_groups[-1]["params"]):
+    if tables := fused_tables_among(optimizer.param_groups[-1]["params"]):
         optimizer.register_step_pre_hook(functools.partial(_before_step, tables))
         optimizer.register_state_dict_post_hook(functools.partial(_after_saving, tables))
         optimizer.register_load_state_dict_pre_hook(functools.partial(_before_loading, tables))

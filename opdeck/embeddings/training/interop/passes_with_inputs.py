@@ -1,7 +1,7 @@
-"""Serves `autograd.grad` and `backward(inputs=)` when a table is among the inputs.
+"""Supports `autograd.grad` and `backward(inputs=)` when a table is among the inputs.
 
-An edge in autograd's graph costs about 3 µs a step, which for many tables is as much as a small
-step itself. So a lookup has one edge, to `updates`, and autograd would not run it for a table.
+A lookup's only edge in autograd's graph leads to `updates`, so autograd would skip the lookup in a
+pass that asks only for a table's gradient.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,7 +43,7 @@ class EngineCall(NamedTuple):
 
 
 @disable_dynamo
-def names_a_table(inputs: Sequence[Tensor | GradientEdge]) -> bool:
+def includes_a_table(inputs: Sequence[Tensor | GradientEdge]) -> bool:
     return bool(owners_of(map(_leaf_of, inputs)))
 
 
@@ -56,10 +56,10 @@ def run_through_lookups(engine: Engine, call: EngineCall) -> Gradients:
     }
     anchors = [module.updates for module in table_inputs if module.updates.requires_grad]
 
-    def tell_the_pass(_: Gradients) -> None:
+    def set_pass_inputs(_: Gradients) -> None:
         current_pass().inputs = table_inputs
 
-    handles = [root.register_prehook(tell_the_pass) for root in root_nodes(call.tensors)]
+    handles = [root.register_prehook(set_pass_inputs) for root in root_nodes(call.tensors)]
     try:
         widened = call._replace(inputs=(*call.inputs, *anchors), allow_unreachable=True)
         results = widened.run(engine)

@@ -54,14 +54,14 @@ void check_layout(const Lookup& call, int64_t weight_bytes, int64_t remap_size) 
                "the layout's widths do not add up to width");
 }
 
-// The pass only counts faults. This finds the first, whichever thread met it.
+// The lookup only counts bad bags and indices. This finds the first, whichever thread met it.
 [[noreturn]] void raise_first_fault(const Lookup& call) {
   for (int64_t bag = 0; bag < call.bag_count(); ++bag) {
     OPDECK_CHECK(call.is_bag(bag), "offsets ", call.offsets[bag], ", ", call.offsets[bag + 1],
-                 " at position ", bag, " are no bag of table ",
+                 " at position ", bag, " are invalid for table ",
                  call.features[bag / call.batch].table, " (feature ", bag / call.batch,
                  "): offsets must run from 0 to ", call.index_count,
-                 ", the number of indices, and never fall");
+                 ", the number of indices, and never decrease");
   }
   for (int64_t position = 0, number = 0; position < call.index_count; ++position) {
     while (number + 1 < call.feature_count && call.offsets[(number + 1) * call.batch] <= position) {

@@ -8,7 +8,7 @@ from torch import Tensor
 from opdeck.op_builder import Sample
 from opdeck.op_builder.checks import require
 from opdeck.ops._common.triton import contiguous, divide_up, launch, power_of_two
-from opdeck.ops.embedding import faults
+from opdeck.ops.embedding import bounds
 from opdeck.ops.embedding.layout import (
     MEAN,
     NO_REMAPPING,
@@ -57,17 +57,15 @@ def embedding_lookup(
         args = (offsets.contiguous(), count, bags, dropped, counts, _TILE)
         launch(programs.count_bad_bags, device, divide_up(bags, _TILE), *args)
     remap_size = 0 if remapping is None else len(remapping)
-    launch(
-        *(programs.look_up, device, len(layout) * slots * divide_up(max_width, block)),
-        *(weights, layout.contiguous(), remapping, len(weights), remap_size, max_width),
-        *(*map(contiguous, request), count, bags, batch, slots, dropped, counts, output, width),
-        *(pooling, rows, block),
-        num_warps=2,
-    )
+    table_args = (weights, layout.contiguous(), remapping, len(weights), remap_size, max_width)
+    request_args = (*map(contiguous, request), count, bags, batch)
+    other_args = (slots, dropped, counts, output, width, pooling, rows, block)
+    grid = len(layout) * slots * divide_up(max_width, block)
+    launch(programs.look_up, device, grid, *table_args, *request_args, *other_args, num_warps=2)
 
     if status is None:
         inputs = (weights, layout, remapping, indices, offsets)
-        faults.raise_for(counts, inputs, (pooling, width, max_width))
+        bounds.raise_for(counts, inputs, (pooling, width, max_width))
     return output
 
 

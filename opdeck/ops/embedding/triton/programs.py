@@ -10,13 +10,13 @@ import triton
 import triton.language as tl
 
 from opdeck.ops._common.triton import load, program, store
-from opdeck.ops.embedding import faults, layout
+from opdeck.ops.embedding import bounds, layout
 
 _BAD_INDICES = tl.constexpr(layout.BAD_INDICES)
 _BAD_BAGS = tl.constexpr(layout.BAD_BAGS)
 _MEAN = tl.constexpr(layout.MEAN)
 _NONE = tl.constexpr(layout.NONE)
-_PRUNED = tl.constexpr(faults.PRUNED)
+_PRUNED = tl.constexpr(bounds.PRUNED)
 _NO_REMAPPING = tl.constexpr(layout.NO_REMAPPING)
 _HEADER_BYTES = tl.constexpr(layout.HEADER_BYTES)
 _SLACK_BYTES = tl.constexpr(layout.SLACK_BYTES)
@@ -24,7 +24,7 @@ _SLACK_BYTES = tl.constexpr(layout.SLACK_BYTES)
 
 @triton.jit
 def _count(status, entry: tl.constexpr, faults):
-    tl.atomic_add(status + entry, faults.to(tl.int64), faults > 0, sem="relaxed")
+    tl.atomic_add(status + entry, bounds.to(tl.int64), faults > 0, sem="relaxed")
 
 
 @triton.jit
@@ -38,7 +38,7 @@ def _read_bag(request, bag):
 
 @triton.jit
 def _read_feature(tables, number, output_width, POOLING: tl.constexpr):
-    """The host does not read the layout, so this is where it is held against the tensors."""
+    """The host does not read the layout, so it is checked against the tensors here."""
     _, layout, _, weight_bytes, remap_size, max_width = tables
     fields = layout + 8 * number
     start = tl.load(fields + 1)
@@ -174,7 +174,7 @@ def look_up(
 ):
     """A feature has `slots` programs for each block of columns. Pooled, a slot is a bag.
 
-    Unpooled, the slots take the feature's indices in turns, and `dropped` counts the bad bags.
+    Unpooled, the slots stride over the feature's indices, and `dropped` counts the bad bags.
     """
     tables = (weights, layout, remapping, weight_bytes, remap_size, max_width)
     request = (indices, offsets, per_sample_weights, count, bags, batch)

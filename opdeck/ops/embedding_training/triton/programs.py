@@ -8,14 +8,16 @@ from opdeck.ops._common.triton import load, program, store
 
 
 @triton.jit
-def pool(like, about, tables, rows, places, factors, offsets, is_bad, result, BLOCK: tl.constexpr):
-    """`about` has each table's width and its three addresses. A bag may be one index."""
+def pool(
+    like, descriptors, tables, rows, places, factors, offsets, is_bad, result, BLOCK: tl.constexpr
+):
+    """One program for each bag. `like` gives the tables' dtype, and `descriptors` their memory."""
     if offsets is None:
         start, end = program(), program() + 1
     else:
         start, end = tl.load(offsets + program()), tl.load(offsets + program() + 1)
     if (tl.load(is_bad) == 0) & (start < end):
-        own = about + 4 * tl.load(tables + start)
+        own = descriptors + 4 * tl.load(tables + start)
         width, values, columns = tl.load(own), tl.load(own + 1).to(like.dtype), tl.arange(0, BLOCK)
         total, mask = tl.zeros((BLOCK,), tl.float32), columns < width
         for i in range(start, end):
@@ -35,17 +37,17 @@ def _rounded(values, chances, dtype: tl.constexpr):
 
 @triton.jit
 def update(
-    like, about, tables, rows, places, factors, order, firsts, is_bad, grad, steps, lr, numbers,
+    like, descriptors, tables, rows, places, factors, order, runs, is_bad, grad, steps, lr, numbers,
     RULE: tl.constexpr, ADVANCE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The `firsts` of a sorted index are the bounds of its run. Its first program does the work."""
-    start, end = tl.load(firsts + 2 * program()), tl.load(firsts + 2 * program() + 1)
+    """One program for each sorted index. `runs` has its run's bounds, whose first one updates."""
+    start, end = tl.load(runs + 2 * program()), tl.load(runs + 2 * program() + 1)
     if (tl.load(is_bad) == 0) & (start == program()):
         table, row = (
             tl.load(tables + tl.load(order + start)),
             tl.load(rows + tl.load(order + start)),
         )
-        own, columns = about + 4 * table, tl.arange(0, BLOCK)
+        own, columns = descriptors + 4 * table, tl.arange(0, BLOCK)
         width, step = tl.load(own), tl.load(steps)
         total, mask, at = tl.zeros((BLOCK,), tl.float32), columns < width, row * width + columns
         for i in range(start, end):

@@ -1,7 +1,7 @@
-"""Moves rows between the host's tables and a cache on the device, least recently used first out.
+"""Moves rows between the host's tables and an LRU cache on the device.
 
-The second stream only copies to and from staging tensors. The cache itself is touched on the
-caller's stream alone, so the two never race.
+The second stream only copies to and from staging tensors. The cache itself is read and written only
+on the caller's stream, so the two never race.
 """
 
 import weakref
@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 
 from opdeck.accelerator import get_accelerator
+from opdeck.embeddings.training.requests import by_feature
+from opdeck.embeddings.training.trainable import TrainableEmbeddingBags
 
-from .requests import by_feature
-from .trainable import TrainableEmbeddingBags
-
-_NEVER = torch.iinfo(torch.int64).max
+_PINNED = torch.iinfo(torch.int64).max
 _ABSENT = -1
 
 
@@ -26,7 +25,7 @@ _ABSENT = -1
 class Prefetched:
     """A request whose rows stay in the cache until they have stepped, or until it is dropped."""
 
-    indices: Tensor  # on the device, and of slots in place of rows
+    indices: Tensor  # on the device; they name cache slots, not rows
     offsets: Tensor
     scales: Tensor | None
     slots: dict[int, Tensor]  # the distinct ones of each table, on the host
@@ -40,7 +39,7 @@ class _Copy(NamedTuple):
     values: Tensor
 
 
-class _Arrival(NamedTuple):
+class _Fetch(NamedTuple):
     request: "weakref.ref[Prefetched]"
     sent: torch.Event
     copies: list[_Copy]
@@ -48,82 +47,87 @@ class _Arrival(NamedTuple):
 
 
 class RowCache:
-    """Each table of `cache` has some rows of `host`'s, in slots. It starts empty."""
+    """Each table of `cache` holds some rows of `host`'s table, one in a slot. It starts empty."""
 
     def __init__(self, host: TrainableEmbeddingBags, cache: TrainableEmbeddingBags) -> None:
         self._host, self._cache = host, cache
-        self._slot_of = [torch.full((len(t),), _ABSENT, dtype=torch.int32) for t in host.weights]
-        self._row_of = [torch.full((len(table),), _ABSENT) for table in cache.weights]
+        # For each table: the slot of each of its rows, and the row in each of its slots.
+        self._slot_of = [_all_absent(len(table), torch.int32) for table in host.weights]
+        self._row_of = [_all_absent(len(table), torch.int64) for table in cache.weights]
         self._last_use = [torch.zeros_like(rows) for rows in self._row_of]
         self._clock = 0
         self._host_steps = int(host.steps)  # when the two last agreed
         self._stream = get_accelerator().Stream()
-        self._arriving: deque[_Arrival] = deque()
-        self._leaving: list[tuple[torch.Event, list[_Copy]]] = []
-        self.open: weakref.WeakSet[Prefetched] = weakref.WeakSet()  # their rows may not leave
+        self._fetches: deque[_Fetch] = deque()
+        self._write_backs: list[tuple[torch.Event, list[_Copy]]] = []
+        self.open: weakref.WeakSet[Prefetched] = weakref.WeakSet()  # in flight, so not evictable
 
     def admit(self, indices: Tensor, offsets: Tensor, scales: Tensor | None) -> Prefetched:
-        """Starts to copy the rows that a checked request misses, and those that make room."""
-        self._follow_host()
+        """Starts to fetch a validated request's missing rows, and to write back evicted ones."""
+        self._sync_with_host()
         features = by_feature(self._host.feature_table_map, indices.long(), offsets)
         parts: dict[int, list[Tensor]] = {}
         for table, rows in features:
             parts.setdefault(table, []).append(rows)
         wanted = {table: torch.cat(rows).unique() for table, rows in parts.items()}
-        rooms = {table: self._room_for(table, rows) for table, rows in wanted.items()}
+        chosen = {table: self._choose_slots(table, rows) for table, rows in wanted.items()}
 
-        # A row that is to leave must have arrived, even if its request was dropped.
-        self._finish_leaving()
-        self._finish_arriving(lambda request: request is None or request not in self.open)
+        # A row can only be evicted once its fetch is complete, even if its request was dropped.
+        self._finish_write_back()
+        self._finish_fetches(lambda request: request is None or request not in self.open)
         self._clock += 1
-        leaving, arriving = [], []
-        for table, (missing, slots) in rooms.items():
-            leaving += self._evict(table, slots)
+        evicted, fetched = [], []
+        for table, (missing, slots) in chosen.items():
+            evicted += self._evict(table, slots)
             self._slot_of[table][missing], self._row_of[table][slots] = slots.int(), missing
             if len(missing):
-                arriving += [_Copy(own, slots, host[missing]) for host, own in self._arrays(table)]
+                fetched += [
+                    _Copy(own, slots, host[missing]) for host, own in self._table_state(table)
+                ]
         used = {table: self._slot_of[table][rows].long() for table, rows in wanted.items()}
         for table, slots in used.items():
             self._last_use[table][slots] = self._clock
         in_cache = torch.cat([self._slot_of[table][rows] for table, rows in features])
-        misses = sum(len(missing) for missing, _ in rooms.values())
+        misses = sum(len(missing) for missing, _ in chosen.values())
 
         with get_accelerator().stream(self._stream):
-            arriving = [_Copy(own, _sent(slots), _sent(values)) for own, slots, values in arriving]
-            tensors = _sent(in_cache), _sent(offsets.clone())
+            fetched = [
+                _Copy(own, _to_device(slots), _to_device(values)) for own, slots, values in fetched
+            ]
+            tensors = _to_device(in_cache), _to_device(offsets.clone())
             request = Prefetched(*tensors, scales, used, misses)
-            self._arriving.append(_Arrival(weakref.ref(request), self._event(), arriving, tensors))
-        self._start_leaving(leaving)
+            self._fetches.append(_Fetch(weakref.ref(request), self._event(), fetched, tensors))
+        self._start_write_back(evicted)
         self.open.add(request)
         return request
 
     def wait_for(self, request: Prefetched) -> None:
-        self._finish_arriving(lambda other: other is request)
+        self._finish_fetches(lambda other: other is request)
 
     def finish_copies(self) -> None:
-        self._finish_arriving(lambda request: True)
-        self._finish_leaving()
+        self._finish_fetches(lambda request: True)
+        self._finish_write_back()
 
     def flush(self) -> None:
         """Writes every cached row to the host."""
-        self._follow_host()
+        self._sync_with_host()
         self.finish_copies()
         for table, rows in enumerate(self._row_of):
-            self._start_leaving(self._copies_to_host(table, (rows != _ABSENT).nonzero()[:, 0]))
-            self._finish_leaving()
+            self._start_write_back(self._copies_to_host(table, (rows != _ABSENT).nonzero()[:, 0]))
+            self._finish_write_back()
         self._host_steps = int(self._host.steps.copy_(self._cache.steps))
 
     def reload(self) -> None:
         """Reads every cached row from the host."""
         for table, rows in enumerate(self._row_of):
             slots = (rows != _ABSENT).nonzero()[:, 0]
-            for host, own in self._arrays(table):
-                own.index_copy_(0, _sent(slots), _sent(host[rows[slots]]))
+            for host, own in self._table_state(table):
+                own.index_copy_(0, _to_device(slots), _to_device(host[rows[slots]]))
         self._cache.steps.copy_(self._host.steps)
         self._host_steps = int(self._host.steps)
 
-    def _follow_host(self) -> None:
-        """The host's module may have been trained by itself since the last flush."""
+    def _sync_with_host(self) -> None:
+        """Reloads the cache if the host's module has been trained directly since the last flush."""
         if int(self._host.steps) == self._host_steps:
             return
         if int(self._cache.steps) != self._host_steps:
@@ -131,22 +135,22 @@ class RowCache:
                 "the cached tables and the host's module have both stepped since the last flush(), "
                 "so one's rows would be lost: train them through the cache alone"
             )
-        self._finish_arriving(lambda request: True)
-        self._leaving.clear()  # no step has changed them
+        self._finish_fetches(lambda request: True)
+        self._write_backs.clear()  # no step has changed them
         self.reload()
 
-    def _room_for(self, table: int, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def _choose_slots(self, table: int, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The rows that are missing, and a slot for each. It changes nothing."""
-        slots, ages = self._slot_of[table][rows], self._last_use[table].clone()
+        slots, last_use = self._slot_of[table][rows], self._last_use[table].clone()
         for held in (slots[slots != _ABSENT].long(), *(other.slots[table] for other in self.open)):
-            ages[held] = _NEVER
-        missing, free = rows[slots == _ABSENT], int((ages != _NEVER).sum())
+            last_use[held] = _PINNED
+        missing, free = rows[slots == _ABSENT], int((last_use != _PINNED).sum())
         if len(missing) > free:
             raise RuntimeError(
-                f"table {table} needs {len(ages) - free + len(missing)} rows at once for the "
-                f"requests in flight, and cache_rows gives it {len(ages)}"
+                f"table {table} needs {len(last_use) - free + len(missing)} rows at once for the "
+                f"requests in flight, and cache_rows gives it {len(last_use)}"
             )
-        return missing, ages.topk(len(missing), largest=False, sorted=False).indices
+        return missing, last_use.topk(len(missing), largest=False, sorted=False).indices
 
     def _evict(self, table: int, slots: Tensor) -> list[_Copy]:
         slots = slots[self._row_of[table][slots] != _ABSENT]
@@ -156,33 +160,35 @@ class RowCache:
     def _copies_to_host(self, table: int, slots: Tensor) -> list[_Copy]:
         if not len(slots):
             return []
-        rows, places = self._row_of[table][slots], _sent(slots)
-        return [_Copy(host, rows, own.index_select(0, places)) for host, own in self._arrays(table)]
+        rows, places = self._row_of[table][slots], _to_device(slots)
+        return [
+            _Copy(host, rows, own.index_select(0, places)) for host, own in self._table_state(table)
+        ]
 
-    def _start_leaving(self, copies: list[_Copy]) -> None:
+    def _start_write_back(self, copies: list[_Copy]) -> None:
         accelerator = get_accelerator()
         self._stream.wait_stream(accelerator.current_stream())
         with accelerator.stream(self._stream):
-            _used_here(*(copy.values for copy in copies))
+            _record_on_current_stream(*(copy.values for copy in copies))
             copies = [_Copy(host, rows, x.to("cpu", non_blocking=True)) for host, rows, x in copies]
-            self._leaving.append((self._event(), copies))
+            self._write_backs.append((self._event(), copies))
 
-    def _finish_leaving(self) -> None:
-        for event, copies in self._leaving:
+    def _finish_write_back(self) -> None:
+        for event, copies in self._write_backs:
             event.synchronize()
             for host, rows, values in copies:
                 host.index_copy_(0, rows, values)
-        self._leaving.clear()
+        self._write_backs.clear()
 
-    def _finish_arriving(self, is_due: Callable[[Prefetched | None], bool]) -> None:
-        """In order, up to the last request that is due: it may count on an earlier one's rows."""
-        due = [n + 1 for n, arrival in enumerate(self._arriving) if is_due(arrival.request())]
+    def _finish_fetches(self, is_due: Callable[[Prefetched | None], bool]) -> None:
+        """Completes fetches in order, up to the last due one, which may need earlier ones' rows."""
+        due = [n + 1 for n, fetch in enumerate(self._fetches) if is_due(fetch.request())]
         for _ in range(max(due, default=0)):
-            arrival = self._arriving.popleft()
-            get_accelerator().current_stream().wait_event(arrival.sent)
-            _used_here(*arrival.request_tensors)
-            for own, slots, values in arrival.copies:
-                _used_here(slots, values)
+            fetch = self._fetches.popleft()
+            get_accelerator().current_stream().wait_event(fetch.sent)
+            _record_on_current_stream(*fetch.request_tensors)
+            for own, slots, values in fetch.copies:
+                _record_on_current_stream(slots, values)
                 own.index_copy_(0, slots, values)
 
     def _event(self) -> torch.Event:
@@ -190,19 +196,23 @@ class RowCache:
         event.record(self._stream)
         return event
 
-    def _arrays(self, table: int) -> list[tuple[Tensor, Tensor]]:
+    def _table_state(self, table: int) -> list[tuple[Tensor, Tensor]]:
         """The table's rows and moments: each on the host, and in the cache."""
-        host, own = (module._arrays(table).values() for module in (self._host, self._cache))
+        host, own = (module._table_state(table).values() for module in (self._host, self._cache))
         return list(zip(host, own, strict=True))
 
 
-def _sent(tensor: Tensor) -> Tensor:
+def _all_absent(size: int, dtype: torch.dtype) -> Tensor:
+    return torch.full((size,), _ABSENT, dtype=dtype, device="cpu")
+
+
+def _to_device(tensor: Tensor) -> Tensor:
     accelerator = get_accelerator()
     tensor = accelerator.pin_memory(tensor) if accelerator.supports("pinned_memory") else tensor
     return tensor.to(accelerator.current_device_name(), non_blocking=True)
 
 
-def _used_here(*tensors: Tensor) -> None:
+def _record_on_current_stream(*tensors: Tensor) -> None:
     if (accelerator := get_accelerator()).supports("concurrent_streams"):
         for tensor in tensors:
             tensor.record_stream(accelerator.current_stream())

@@ -1,4 +1,4 @@
-"""Trainable tables sharded over a process group, each of whose ranks feeds a batch of its own."""
+"""Trainable tables that are sharded over a process group, in which each rank has its own batch."""
 
 import copy
 import weakref
@@ -11,23 +11,46 @@ from torch import Tensor
 
 from opdeck._migrations.table_pickles import upgrade_sharded
 from opdeck._migrations.table_states import rows_of_dtensor
+from opdeck.embeddings.collectives import all_gather, rank_and_size
+from opdeck.embeddings.training.base import outside_graphs
+from opdeck.embeddings.training.lookup import FusedStep, look_up
+from opdeck.embeddings.training.requests import check_request
+from opdeck.embeddings.training.trainable import TrainableEmbeddingBags
+from opdeck.embeddings.training.wrapper import TableWrapper, fill_all
 from opdeck.ops.embedding.operators import batch_size
 
-from .base import outside_graphs
-from .lookup import Stepping, look_up
 from .placement import Place, check_placement, plan_placement, rows_on_rank
-from .requests import check_request
 from .routing import AllToAll, RoutedRequest, Routes
 from .table_shard import WAYS_TO_SAVE, TableShard
-from .trainable import TrainableEmbeddingBags
-from .wrapper import Wrapper, fill_all
 
 
-class ShardedTrainableEmbeddingBags(Wrapper):
-    """Copies this rank's shards of `whole`, which may be mapped from a file.
+class ShardedTrainableEmbeddingBags(TableWrapper):
+    """Trainable tables that are sharded over a process group. Each rank passes its own batch.
 
-    `placement` has each table's rank, or "rows" to shard it by row. By default it balances bytes
-    and `lookups`, each table's indices for one example. Gradients are averaged over the ranks.
+    A row's gradient is averaged over the ranks, as under DDP, so fp32 tables train as one process
+    would on the combined batch. A step takes one all-gather and three all-to-alls, and per-sample
+    weights add one all-to-all in each direction.
+
+    It shares `optimizer` with `whole`, so a scheduler keeps working, and frozen tables stay frozen.
+    Its only parameter is the empty `updates`, which represents all tables in `requires_grad_` and
+    `backward(inputs=...)`. It cannot be moved or cast.
+
+    Its state dict has the keys and shapes of `whole`'s, but each rank holds only its shards, so
+    `torch.save` refuses it. `torch.distributed.checkpoint` saves it, and loads it on any number of
+    ranks. For a single file, every rank calls torch's
+    `get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))`, or
+    `full_tensor()` on each sharded entry. `set_model_state_dict` takes whole tables or shards.
+
+    Args:
+        whole: Tables with a fused optimizer, the same on every rank. Each rank copies only its own
+            shards, so they may be memory-mapped from a file.
+        group: The process group. The default is all ranks.
+        placement: For each table, its rank in `group`, or "rows" for an equal shard on every rank.
+            By default, memory and lookups are balanced over the ranks, and a table that has more
+            than `0.5 / world_size` of either is sharded by row.
+        lookups: For the default placement, each table's expected number of indices per example. The
+            default is the number of its features.
+        device: The device for this rank's shards. The default is that of `whole`.
     """
 
     _IS_REPLICATED = False
@@ -43,28 +66,29 @@ class ShardedTrainableEmbeddingBags(Wrapper):
         lookups: Sequence[float] | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        ranks, rank = dist.get_world_size(group), dist.get_rank(group)
+        rank, ranks = rank_and_size(group)
         shapes = [tuple(table.shape) for table in whole.weights]
         if lookups is None:
             lookups = [whole.feature_table_map.count(table) for table in range(len(shapes))]
         places = tuple(plan_placement(shapes, lookups, ranks) if placement is None else placement)
         trains = [table.requires_grad for table in whole.weights]
         own = (places, shapes, whole.feature_table_map, whole.pooling, whole._rule, trains)
-        dist.all_gather_object(everyones := [None] * ranks, own, group)
-        if any(each != everyones[0] for each in everyones):
+        gathered = [None] * ranks
+        dist.all_gather_object(gathered, own, group)
+        if any(each != gathered[0] for each in gathered):
             raise ValueError("the ranks differ in their tables, settings or placement")
         check_placement(places, shapes, ranks)
 
-        spans = {
-            t: rows_on_rank(place, shapes[t][0], ranks, rank) for t, place in enumerate(places)
-        }
-        spans = {table: span for table, span in spans.items() if span}
-        meta_copy = whole._like(shapes, device="meta")
+        spans = {}
+        for table, place in enumerate(places):
+            if span := rows_on_rank(place, shapes[table][0], ranks, rank):
+                spans[table] = span
+        meta_copy = whole._zeros_like(shapes, device="meta")
         for table, is_trained in zip(meta_copy.weights, trains, strict=True):
             table.requires_grad = is_trained
         super().__init__(meta_copy, _shards_of(whole, spans, device or whole.steps.device))
         self.placement, self._group, self._ranks = places, group, ranks
-        self._spans = spans  # the rows that this rank has, of each table that it has some of
+        self._spans = spans  # this rank's rows, for each table of which it has any
         self._derive()
 
     def _derive(self) -> None:
@@ -73,29 +97,33 @@ class ShardedTrainableEmbeddingBags(Wrapper):
     def forward(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        """Every rank calls it, and later runs its backward pass. An error is raised on all."""
+        """Look up this rank's batch, which may have any size, as `TrainableEmbeddingBags` does.
+
+        Every rank must make each call, and later run its backward pass. A bad request raises on all
+        ranks.
+        """
         group, ranks, rank = self._group, self._ranks, dist.get_rank(self._group)
-        request, batches, received = self._announce(indices, offsets, per_sample_weights)
+        request, batches, received = self._exchange_sizes(indices, offsets, per_sample_weights)
         batch, order, counts, lookups, scales = request
         sent = counts.tolist()
 
-        # The lookups go to their rows, where all ranks' examples make one batch.
+        # Send each index to the rank that has its row. There, all ranks' examples form one batch.
         lookups[1] += sum(batches[:rank])
         features, examples, rows = AllToAll.apply(lookups.T[order], sent, received, group, 1).T
         bags, by_bag = (features * sum(batches) + examples).sort(stable=True)
         bag_count = len(self._local.feature_table_map) * sum(batches)
         ends = torch.searchsorted(bags, torch.arange(bag_count + 1, device=bags.device))
-        if scales is not None:  # their gradient is the rank's own, as for any input
+        if scales is not None:  # their gradient is not averaged, like that of any other input
             scales = AllToAll.apply(scales[order], sent, received, group, ranks)[by_bag]
 
         trains = self._trains()
-        # The spare table counts as trained, so that every rank counts the step.
-        stepping = Stepping([*(trains[table] for table in self._spans), True], is_wrapped=True)
+        # The dummy table counts as trained, so that every rank counts the step.
+        fused_step = FusedStep([*(trains[table] for table in self._spans), True], is_wrapped=True)
         found = outside_graphs(look_up)(
-            self._local, stepping, rows[by_bag], ends, scales, self.updates
+            self._local, fused_step, rows[by_bag], ends, scales, self.updates
         )
 
-        # The results go back, and those of a bag whose rows lie on several ranks are added up.
+        # Send the results back, and add up the partial sums of bags that span several ranks.
         if self._whole.pooling == "none":
             back = AllToAll.apply(found[by_bag.argsort()], received, sent, group, 1 / ranks)
             return back[order.argsort()]
@@ -109,20 +137,21 @@ class ShardedTrainableEmbeddingBags(Wrapper):
             result.index_add_(1, columns, part.view(batch, len(columns)))
         return result
 
-    def _announce(
+    def _exchange_sizes(
         self, indices: Tensor, offsets: Tensor, scales: Tensor | None
     ) -> tuple[RoutedRequest, list[int], list[int]]:
-        """Routes the request. Returns it, each rank's batch size, and its lookups for this rank."""
+        """Returns the routed request, and each rank's batch size and count of indices for us."""
         try:
             request = self._route(indices, offsets, scales)
         except (AttributeError, RuntimeError, TypeError, ValueError):
-            self._gather(self._local.steps.new_full((self._ranks + 2,), -1))
+            all_gather(self._local.steps.new_full((self._ranks + 2,), -1), self._group)
             raise
         scales = request.scales
         needs_grad = scales is not None and scales.requires_grad and torch.is_grad_enabled()
         header = F.pad(request.counts, (2, 0))
         header[0], header[1] = request.batch, (scales is not None) + needs_grad
-        batches, kinds_of_scales, *counts = self._gather(header).T.tolist()
+        headers = torch.stack(all_gather(header, self._group))
+        batches, kinds_of_scales, *counts = headers.T.tolist()
         if min(batches) < 0:
             raise RuntimeError(f"rank {batches.index(-1)} has a bad embedding request")
         if len(set(kinds_of_scales)) > 1:
@@ -139,11 +168,6 @@ class ShardedTrainableEmbeddingBags(Wrapper):
         batch = batch_size(count, indices, offsets, scales, whole.pooling != "none")
         check_request(whole._tables(), whole.feature_table_map, indices, offsets)
         return self._routes.route(batch, indices, offsets, scales)
-
-    def _gather(self, header: Tensor) -> Tensor:
-        headers = [torch.empty_like(header) for _ in range(self._ranks)]
-        dist.all_gather(headers, header, self._group)
-        return torch.stack(headers)
 
     def __getstate__(self) -> dict[str, object]:
         if self._ranks > 1:
@@ -164,9 +188,9 @@ class ShardedTrainableEmbeddingBags(Wrapper):
         assert group is not None
         numbers = {table: number for number, table in enumerate(self._spans)}
         for table in range(len(self.placement)):
-            wholes, span = self._whole._arrays(table), self._spans.get(table, range(0))
+            wholes, span = self._whole._table_state(table), self._spans.get(table, range(0))
             if span:
-                owns = list(self._local._arrays(numbers[table]).values())
+                owns = list(self._local._table_state(numbers[table]).values())
             else:
                 device = self._local.steps.device
                 owns = [torch.empty_like(whole[:0], device=device) for whole in wholes.values()]
@@ -196,18 +220,18 @@ class ShardedTrainableEmbeddingBags(Wrapper):
 def _shards_of(
     whole: TrainableEmbeddingBags, spans: Mapping[int, range], device: torch.device | str
 ) -> TrainableEmbeddingBags:
-    """These rows of these tables. A spare table and feature follow, so that every rank has one."""
+    """Copies these rows. A dummy table and feature are appended, since a rank may have no other."""
     widths = [table.shape[1] for table in whole.weights]
     numbers = {table: number for number, table in enumerate(spans)}
     features = [numbers[table] for table in whole.feature_table_map if table in spans]
-    local = whole._like(
+    local = whole._zeros_like(
         [*((len(span), widths[table]) for table, span in spans.items()), (1, widths[0])],
         feature_table_map=[*features, len(spans)],
         pooling="none" if whole.pooling == "none" else "sum",
         device=device,
     )
     for table, span in spans.items():
-        sources, targets = whole._arrays(table), local._arrays(numbers[table])
+        sources, targets = whole._table_state(table), local._table_state(numbers[table])
         for source, target in zip(sources.values(), targets.values(), strict=True):
             target.copy_(source[span.start : span.stop])
     return local

@@ -6,22 +6,37 @@ from functools import partial
 from torch import Tensor
 
 from opdeck.accelerator import get_accelerator
+from opdeck.embeddings.training.backward_pass import is_in_backward
+from opdeck.embeddings.training.base import outside_graphs, refuse_replicas
+from opdeck.embeddings.training.lookup import FusedStep, look_up
+from opdeck.embeddings.training.requests import check_request
+from opdeck.embeddings.training.trainable import TrainableEmbeddingBags
+from opdeck.embeddings.training.wrapper import TableWrapper, fill_all
 from opdeck.ops.embedding.operators import batch_size
 
-from .backward_pass import is_in_backward
-from .base import outside_graphs, refuse_replicas
-from .lookup import Stepping, look_up
-from .requests import check_request
 from .row_cache import Prefetched, RowCache
-from .trainable import TrainableEmbeddingBags
-from .wrapper import Wrapper, fill_all
 
 
-class CachedEmbeddingBags(Wrapper):
-    """Trains `host`, which is on the CPU, through `cache_rows` rows of each table on the device.
+class CachedEmbeddingBags(TableWrapper):
+    """Trains tables that stay in host memory, through an LRU cache of rows on the accelerator.
 
-    The rows least recently used make room. Requests stay on the host. `flush()` brings `host` up
-    to date. `hits` and `misses` count each request's distinct rows.
+    It shares `optimizer` with `host`, so a scheduler keeps working, and frozen tables stay frozen.
+    Its only parameter is the empty `updates`, which represents all tables in `requires_grad_` and
+    `backward(inputs=...)`. It cannot be moved or cast. Its state dict is that of `host`, after a
+    `flush()`. A copy or a pickle starts with an empty cache.
+
+    The host keeps four more bytes for each row, and choosing what to evict scans the whole cache.
+    The attributes `hits` and `misses` count the distinct rows of each request.
+
+    To train tables in a file, build `host` with `device="meta"` and call
+    `host.load_state_dict(torch.load(path, mmap=True), assign=True)`. Under
+    `torch.serialization.set_default_mmap_options(mmap.MAP_SHARED)`, which Windows lacks, updates
+    are written to the file.
+
+    Args:
+        host: Tables on the CPU that have a fused optimizer.
+        cache_rows: How many rows of each table the device holds, with their optimizer state. It
+            must cover all requests whose rows have yet to be updated.
     """
 
     _DERIVED = ("_local", "_cache")
@@ -47,10 +62,21 @@ class CachedEmbeddingBags(Wrapper):
     def prefetch(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Prefetched:
-        """Starts to copy the missing rows. Call the module with the result."""
+        """Start to copy a request's missing rows to the device, on a second stream.
+
+        `indices` and `offsets` must be on the CPU. The rows stay in the cache until the backward
+        pass has updated them, or until the result is dropped.
+
+        Returns:
+            A handle to pass to the module, once, in place of the request. Under reentrant
+            checkpointing, pass the request itself instead.
+
+        Raises:
+            RuntimeError: `cache_rows` cannot hold the rows of all requests in flight.
+        """
         host = self._whole
         if not (indices.is_cpu and offsets.is_cpu):
-            raise ValueError("indices and offsets must be on the CPU, where the cache is planned")
+            raise ValueError("indices and offsets must be on the CPU, where the cache is managed")
         is_pooled = host.pooling != "none"
         batch_size(len(host.feature_table_map), indices, offsets, per_sample_weights, is_pooled)
         check_request(host._tables(), host.feature_table_map, indices, offsets)
@@ -65,11 +91,11 @@ class CachedEmbeddingBags(Wrapper):
         offsets: Tensor | None = None,
         per_sample_weights: Tensor | None = None,
     ) -> Tensor:
-        """Takes a request, or what `prefetch` returned."""
+        """Look up a request with CPU indices and offsets, or a handle that `prefetch` returned."""
         return outside_graphs(self._look_up)(indices, offsets, per_sample_weights)
 
     def flush(self) -> TrainableEmbeddingBags:
-        """Writes every cached row back, and returns the host's module."""
+        """Write every cached row back to the host's module, and return that."""
         self._cache.flush()
         return self._whole
 
@@ -84,14 +110,16 @@ class CachedEmbeddingBags(Wrapper):
             request = self.prefetch(request, offsets, scales)
         # A checkpoint repeats its call during the backward pass.
         if (request.is_used and not is_in_backward()) or request not in self._cache.open:
-            raise RuntimeError("a prefetched request serves once, in the module that made it")
+            raise RuntimeError(
+                "a prefetched request can be used only once, by the module that made it"
+            )
         self._cache.wait_for(request)
         request.is_used = True
         scales = None if request.scales is None else request.scales.to(request.indices.device)
         close = partial(self._cache.open.discard, request)
-        stepping = Stepping(trains, is_wrapped=True, after_step=close)
+        fused_step = FusedStep(trains, is_wrapped=True, after_step=close)
         result = look_up(
-            self._local, stepping, request.indices, request.offsets, scales, self.updates
+            self._local, fused_step, request.indices, request.offsets, scales, self.updates
         )
         if result.grad_fn is None or not any(trains):
             close()
@@ -120,4 +148,4 @@ class CachedEmbeddingBags(Wrapper):
 
 def _empty_cache(host: TrainableEmbeddingBags, cache_rows: int) -> TrainableEmbeddingBags:
     shapes = [(min(len(table), cache_rows), table.shape[1]) for table in host.weights]
-    return host._like(shapes, device=get_accelerator().current_device_name())
+    return host._zeros_like(shapes, device=get_accelerator().current_device_name())

@@ -23,7 +23,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.testing import assert_close
 
-from opdeck.embeddings.training.placement import plan_placement
+from opdeck.embeddings.training.sharding.placement import plan_placement
 from opdeck.nn import CachedEmbeddingBags, ShardedTrainableEmbeddingBags, TrainableEmbeddingBags
 from opdeck.parallel import clip_grad_norm_
 from opdeck.testing import run_on_ranks
@@ -248,6 +248,13 @@ def _checks_on_two_ranks(folder):
 def test_two_ranks_follow_one_process_and_three_resume(tmp_path):
     run_on_ranks(_checks_on_two_ranks, 2, tmp_path)
     run_on_ranks(_second_run, 3, tmp_path / "first")
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(RuntimeError, match="init_distributed"):
+        ShardedTrainableEmbeddingBags(new("sgd"))
+    with pytest.raises(ValueError, match="lookups has 1 entries for 2 tables"):
+        plan_placement([(4, 4), (4, 4)], [1], 2)
 
 
 def test_the_planner_balances_bytes_and_lookups():

@@ -20,11 +20,11 @@ class RoutedRequest(NamedTuple):
     order: Tensor  # sorts them by rank
     counts: Tensor  # for each rank
     lookups: Tensor  # [3, n]: the feature on that rank, the example, and the row of its shard
-    scales: Tensor | None  # they make a mean out of a sum, too
+    scales: Tensor | None  # per-sample weights, over the bag's length for a mean
 
 
 class Routes:
-    """What follows from a placement, for each feature."""
+    """Where each feature's rows are under a placement, and which columns each rank computes."""
 
     def __init__(
         self, plan: Plan, placement: Sequence[Place], ranks: int, device: torch.device
@@ -54,7 +54,7 @@ class Routes:
     def route(
         self, batch: int, indices: Tensor, offsets: Tensor, scales: Tensor | None
     ) -> RoutedRequest:
-        """The request has been checked."""
+        """Finds the rank and the local row of each index of a validated request."""
         lengths = offsets.diff().long()
         bags = torch.repeat_interleave(lengths, output_size=len(indices))
         features, examples = bags // max(batch, 1), bags % max(batch, 1)
@@ -69,12 +69,12 @@ class Routes:
 
 
 class _Context(Protocol):
-    way_back: tuple[list[int], list[int], "dist.ProcessGroup | None"]
+    reverse: tuple[list[int], list[int], "dist.ProcessGroup | None"]
     factor: float
 
 
 class AllToAll(torch.autograd.Function):
-    """Along the first dimension, with these sizes. The gradient is multiplied by `factor`."""
+    """A differentiable all-to-all along dimension 0. Its gradient is multiplied by `factor`."""
 
     @staticmethod
     def forward(
@@ -85,11 +85,11 @@ class AllToAll(torch.autograd.Function):
         group: "dist.ProcessGroup | None",
         factor: float,
     ) -> Tensor:
-        ctx.way_back, ctx.factor = (received, sent, group), factor
+        ctx.reverse, ctx.factor = (received, sent, group), factor
         result = x.new_empty(sum(received), *x.shape[1:])
         dist.all_to_all_single(result, x.contiguous(), received, sent, group)
         return result
 
     @staticmethod
     def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return AllToAll.apply(grad * ctx.factor, *ctx.way_back, 1), None, None, None, None
+        return AllToAll.apply(grad * ctx.factor, *ctx.reverse, 1), None, None, None, None

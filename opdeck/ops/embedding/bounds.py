@@ -1,9 +1,9 @@
-"""Finds the faults that lie in a lookup's values, for every kernel but the C++ one."""
+"""Bounds checks on a lookup's layout, offsets and indices, for every kernel but the C++ one."""
 
 from collections.abc import Sequence
 from functools import reduce
 from operator import and_, or_
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ def row_bytes(features: Columns) -> Tensor:
     return (features.width * features.bits + 7 >> 3) + HEADER_BYTES * (features.bits <= 8)
 
 
-def misfits(
+def invalid_features(
     weights: Tensor,
     layout: Tensor,
     remapping: Tensor | None,
@@ -47,7 +47,7 @@ def misfits(
     width: int,
     max_width: int,
 ) -> Tensor:
-    """Which features would reach outside the tensors."""
+    """A mask of the features whose layout would reach outside the tensors."""
     f = columns_of(layout.clamp(-(2**56), 2**56))
     remap_room = (0 if remapping is None else len(remapping)) - f.limit
     is_placed = f.width == width if pooling == NONE else f.column == f.width.cumsum(0) - f.width
@@ -55,7 +55,7 @@ def misfits(
         reduce(or_, (f.bits == bits for bits in BITS)),
         (f.width > 0) & (f.width <= max_width) & is_placed,
         (f.start >= 0) & (f.rows >= 0) & (f.limit >= 0) & (f.start % 4 == 0),
-        f.rows.float() * row_bytes(f) < 2.0**62,  # so that the next product is true
+        f.rows.float() * row_bytes(f) < 2.0**62,  # so that the next product cannot overflow
         f.rows * row_bytes(f) <= len(weights) - SLACK_BYTES - f.start,
         torch.where(
             f.remap_start == NO_REMAPPING,
@@ -66,20 +66,29 @@ def misfits(
     return ~reduce(and_, conditions)
 
 
-def check_layout(is_misfit: Tensor, layout: Tensor, pooling: int, width: int) -> None:
-    for number, misfit in enumerate(is_misfit.tolist()):
-        require(not misfit, f"the layout of feature {number} does not fit the tensors")
+def check_layout(is_invalid: Tensor, layout: Tensor, pooling: int, width: int) -> None:
+    for number, invalid in enumerate(is_invalid.tolist()):
+        require(not invalid, f"the layout of feature {number} does not fit the tensors")
     total = sum(Feature(*row).width for row in layout.tolist())
     require(pooling == NONE or total == width, "the layout's widths do not add up to width")
 
 
-def raise_for(counts: Tensor, request: tuple[Any, ...], sizes: tuple[int, int, int]) -> None:
-    """For a lookup without a status. Naming a fault takes a wait, which a graph cannot do."""
+def raise_for(
+    counts: Tensor,
+    request: tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor],
+    sizes: tuple[int, int, int],
+) -> None:
+    """Raises if a lookup without a status has counted a bad index or bag.
+
+    Naming it waits for the device. A captured graph cannot wait, so there the device asserts.
+    """
     weights, layout, remapping, indices, offsets = request
     if not has_values(counts) or target_for(counts.device.type).is_capturing():
         assert_async(~counts.any(), "opdeck: an embedding index or offset is out of range")
-    elif is_seen_false(~counts.any()) if counts.is_cpu else any(counts.tolist()):
-        check_layout(misfits(weights, layout, remapping, *sizes), layout, *sizes[:2])
+        return
+    is_bad = is_seen_false(~counts.any()) if counts.is_cpu else any(counts.tolist())
+    if is_bad:
+        check_layout(invalid_features(weights, layout, remapping, *sizes), layout, *sizes[:2])
         remapping = remapping if remapping is None else remapping.cpu()
         raise_first_fault(layout.cpu(), remapping, indices.cpu(), offsets.cpu())
 
@@ -124,9 +133,9 @@ def describe_bad_bag(feature_table_map: Sequence[int], offsets: Tensor, count: i
     bag = int(found[0])
     number = bag // ((len(offsets) - 1) // len(feature_table_map))
     return (
-        f"opdeck: offsets {int(offsets[bag])}, {int(offsets[bag + 1])} at position {bag} are no "
-        f"bag of table {feature_table_map[number]} (feature {number}): offsets must run from 0 to "
-        f"{count}, the number of indices, and never fall"
+        f"opdeck: offsets {int(offsets[bag])}, {int(offsets[bag + 1])} at position {bag} are "
+        f"invalid for table {feature_table_map[number]} (feature {number}): offsets must run from "
+        f"0 to {count}, the number of indices, and never decrease"
     )
 
 

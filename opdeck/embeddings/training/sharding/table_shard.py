@@ -23,10 +23,11 @@ WAYS_TO_SAVE = (
 
 
 class TableShard(Tensor):
-    """Has the whole table's shape, and holds the rows in `span`, which may be none.
+    """A tensor with the whole table's shape that holds only the rows in `span`, possibly none.
 
-    `torch.distributed.checkpoint` saves and loads it. Whatever would take the shard for the whole
-    is refused. A DTensor could not say that one rank has all the rows, and would be pickled as is.
+    `torch.distributed.checkpoint` saves and loads it. `torch.save`, and any operator that would
+    mistake the shard for the whole table, raises. A DTensor would not do: it cannot say that one
+    rank has all the rows, and it lets a lone shard be pickled.
     """
 
     local: Tensor

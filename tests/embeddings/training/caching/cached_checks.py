@@ -26,7 +26,7 @@ for rule in ("rowwise_adagrad", "adam"):
     assert_close(cached.state_dict(), whole.state_dict())
     assert cached.misses > 100 and cached.hits > 100
 
-    with pytest.raises(RuntimeError, match="serves once"):
+    with pytest.raises(RuntimeError, match="only once"):
         cached(now)
     with pytest.raises(RuntimeError, match=r"table 0 needs 50 rows.*gives it 28"):
         cached(*request(0, 500))
