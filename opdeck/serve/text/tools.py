@@ -4,6 +4,10 @@ A grammar enforces `required`, a named function, and the schemas of `strict` too
 model writes freely, in its own format. Content is streamed as it comes, and calls are sent whole,
 at the end. A call that is malformed, truncated or names no tool comes back as content. If the
 model's format cannot be parsed, `auto` is refused, and a required call is generated as plain JSON.
+
+With `auto` and a `response_format`, a reply is either calls or an answer in that format. This needs
+a model whose calls are JSON after an opening marker. The prompt should ask for the format: prose is
+masked, so a model that would answer in prose may call a tool again instead.
 """
 
 import re
