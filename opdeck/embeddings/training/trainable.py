@@ -22,7 +22,7 @@ from .lookup import FusedStep, look_up
 from .optimizer import RowOptimizer, checked_settings
 from .patches import install_table_patches
 from .row_gradients import PendingGradients
-from .sharding.table_shard import TableShard
+from .table_shard import TableShard
 from .table_watcher import TableWatcher
 
 if TYPE_CHECKING:

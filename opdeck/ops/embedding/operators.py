@@ -1,5 +1,8 @@
 """The lookup operator."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
@@ -16,6 +19,8 @@ from opdeck.op_builder.contract.composite import Composite
 
 from . import reference
 from .layout import MAX_WIDTH, MEAN, NONE, SUM, Feature
+
+T = TypeVar("T")
 
 _REQUEST = (
     "Tensor weights, Tensor layout, Tensor? remapping, Tensor indices, Tensor offsets,"
@@ -84,6 +89,11 @@ def _check_in_place(tensor: Tensor | None, dtype: torch.dtype, name: str) -> Non
         require(tensor.is_contiguous(), name, " must be contiguous")
 
 
+def _without_status(function: Callable[..., T]) -> Callable[..., T]:
+    """Passes None for `status`, which follows the six tensors of the tables and the request."""
+    return lambda *args: function(*args[:6], None, *args[6:])
+
+
 lookup = Operator(
     f"embedding_lookup({_REQUEST}, Tensor(a!)? status, {_SIZES}) -> Tensor",
     outputs=_looked_up,
@@ -93,8 +103,8 @@ lookup = Operator(
 # only written argument is None. It may wait for the device, which a captured graph cannot.
 lookup_or_raise = Composite(
     f"embedding_lookup_or_raise({_REQUEST}, {_SIZES}) -> Tensor",
-    outputs=lambda *args: _looked_up(*args[:6], None, *args[6:]),
-    reference=lambda *args: lookup(*args[:6], None, *args[6:]),
+    outputs=_without_status(_looked_up),
+    reference=_without_status(lookup),
     tags=(torch.Tag.cudagraph_unsafe,),
 )
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 from torch import Tensor, nn
 
 from opdeck.embeddings.training.base import TrainableModule
-from opdeck.embeddings.training.sharding.table_shard import TableShard
+from opdeck.embeddings.training.table_shard import TableShard
 
 _Result = TypeVar("_Result")
 

@@ -15,13 +15,13 @@ from opdeck.embeddings.collectives import all_gather, rank_and_size
 from opdeck.embeddings.training.base import outside_graphs
 from opdeck.embeddings.training.lookup import FusedStep, look_up
 from opdeck.embeddings.training.requests import check_request
+from opdeck.embeddings.training.table_shard import WAYS_TO_SAVE, TableShard
 from opdeck.embeddings.training.trainable import TrainableEmbeddingBags
 from opdeck.embeddings.training.wrapper import TableWrapper, fill_all
 from opdeck.ops.embedding.operators import batch_size
 
 from .placement import Place, check_placement, plan_placement, rows_on_rank
 from .routing import AllToAll, RoutedRequest, Routes
-from .table_shard import WAYS_TO_SAVE, TableShard
 
 
 class ShardedTrainableEmbeddingBags(TableWrapper):

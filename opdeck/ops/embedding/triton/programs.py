@@ -24,7 +24,7 @@ _SLACK_BYTES = tl.constexpr(layout.SLACK_BYTES)
 
 @triton.jit
 def _count(status, entry: tl.constexpr, faults):
-    tl.atomic_add(status + entry, bounds.to(tl.int64), faults > 0, sem="relaxed")
+    tl.atomic_add(status + entry, faults.to(tl.int64), faults > 0, sem="relaxed")
 
 
 @triton.jit
