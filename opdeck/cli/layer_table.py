@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from opdeck._utils.text_table import format_table
+from opdeck._utils.text import format_table
 
 
 class Stored(NamedTuple):

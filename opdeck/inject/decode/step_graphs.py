@@ -1,4 +1,4 @@
-"""Steps as graphs, on tensors that keep their shapes and places."""
+"""Captures and replays decoding steps, on input tensors that keep their shapes and memory."""
 
 import abc
 import weakref
@@ -16,10 +16,10 @@ from opdeck.graphs.capture import (
     as_captured,
     capture,
     capture_errors,
-    lasting_tensors,
+    persistent_tensors,
 )
 from opdeck.graphs.position.conditions import Condition
-from opdeck.graphs.position.watch import Watch
+from opdeck.graphs.position.tracer import PositionTracer
 
 _MOST_GRAPHS = 4  # for one number of tokens
 
@@ -35,8 +35,10 @@ class _Graph:
 
 
 class StepGraphs(abc.ABC):
-    """Each number of tokens in a step has its own graphs: one, or one for each way that the model's
-    Python has gone with the position.
+    """The graphs for steps of each size, with the input tensors that a subclass owns.
+
+    `count` is a step's size: its tokens in `generate`, or its rows in a continuous batch. One size
+    has several graphs if the model's Python branches on the position.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -46,45 +48,51 @@ class StepGraphs(abc.ABC):
     def has_graph(self, count: int) -> bool:
         return count in self._graphs
 
-    def step_eagerly(self, model: nn.Module, count: int, watch: Watch) -> Tensor:
-        """The logits from the code that `capture` records. The step is then undone."""
+    def step_eagerly(self, model: nn.Module, count: int, tracer: PositionTracer) -> Tensor:
+        """Runs the code that `capture` will record under the tracer, and then undoes the step."""
         try:
-            with capture_errors(), lasting_tensors():
+            with capture_errors(), persistent_tensors():
                 undo = self._snapshot(count)
-                logits = as_captured(partial(self._watched, watch, model, count), self.device)
+                logits = as_captured(partial(self._traced, tracer, model, count), self.device)
                 undo()
         except CaptureError:
-            if watch.objection is None:  # which is likely the cause, and says more
+            if tracer.obstacle is None:  # which is likely the cause, and says more
                 raise
-        if watch.objection is not None:
-            raise CaptureError(watch.objection)
+        if tracer.obstacle is not None:
+            raise CaptureError(tracer.obstacle)
         return logits
 
-    def capture(self, model: nn.Module, count: int, watch: Watch, together: Together) -> Tensor:
-        """The logits from a new graph."""
-        # The model owns this, and a lazy device keeps the function.
+    def capture(
+        self, model: nn.Module, count: int, tracer: PositionTracer, together: Together
+    ) -> Tensor:
+        """Captures the step that `step_eagerly` has traced, and returns a replay's logits."""
+        # Weak references avoid a cycle: the model owns these graphs, and a lazy device keeps
+        # `step`.
         weak_model, graphs = cast(nn.Module, weakref.proxy(model)), weakref.proxy(self)
-        needs_watch = watch.has_answered
+        needs_tracer = tracer.has_answered
 
         def step() -> Tensor:
-            if needs_watch:
-                return graphs._watched(graphs.new_watch(count), weak_model, count)
+            if needs_tracer:
+                return graphs._traced(graphs.new_tracer(count), weak_model, count)
             return graphs._forward(weak_model, count)
 
-        with together(), lasting_tensors():
+        with together(), persistent_tensors():
             undo = self._snapshot(count)
-            graph = _Graph(*capture(step, self.device), watch.conditions)
-            undo()  # a device's rehearsal has taken the step
+            graph = _Graph(*capture(step, self.device), tracer.conditions)
+            undo()  # a device's warm-up run has taken the step
         self._graphs[count] = [graph, *self._graphs.get(count, [])[: _MOST_GRAPHS - 1]]
         graph.replay()
         return graph.logits
 
-    def captures_in_vain(self, count: int) -> bool:
-        """Whether its last graphs each served only the step that they were captured from."""
+    def is_never_reused(self, count: int) -> bool:
+        """Whether the last two graphs each served only the step that they were captured from."""
         return [graph.was_reused for graph in self._graphs.get(count, [])[:2]] == [False, False]
 
     def replay(self, count: int, on_all_ranks: Callable[[bool], bool] = bool) -> Tensor | None:
-        """The logits for what it was fed, until the next step. None if no graph is for that."""
+        """The logits for the inputs that were fed, or None if no graph's conditions hold.
+
+        The next step overwrites them.
+        """
         for graph in self._graphs.get(count, ()):
             if on_all_ranks(all(map(Condition.holds, graph.conditions))):
                 graph.replay()
@@ -92,17 +100,17 @@ class StepGraphs(abc.ABC):
                 return graph.logits
         return None
 
-    def _watched(self, watch: Watch, model: nn.Module, count: int) -> Tensor:
-        with watch.watching():
+    def _traced(self, tracer: PositionTracer, model: nn.Module, count: int) -> Tensor:
+        with tracer.tracing():
             return self._forward(model, count)
 
     @abc.abstractmethod
-    def new_watch(self, count: int) -> Watch:
-        """One that knows which of its tensors have empty places."""
+    def new_tracer(self, count: int) -> PositionTracer:
+        """A tracer that knows which of the input tensors have unused slots."""
 
     @abc.abstractmethod
     def _snapshot(self, count: int) -> Callable[[], None]:
-        """The result lets the next step be taken again."""
+        """Returns a function that restores the state, so that the next step can be taken again."""
 
     @abc.abstractmethod
     def _forward(self, model: nn.Module, count: int) -> Tensor:

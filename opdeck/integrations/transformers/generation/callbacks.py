@@ -21,7 +21,7 @@ from opdeck.inject.decode.sampling import Processor, ban_repeats, banning, keep_
 
 
 def _stock_name(callback: object) -> str:
-    """Its class's name, if that is transformers' and does what it was written to do."""
+    """Its class's name if that is transformers' and is not patched, or else an empty string."""
     kind = type(callback)
     is_stock = kind.__module__.startswith("transformers.") and is_library_function(kind.__call__)
     return kind.__name__ if is_stock else ""
@@ -38,16 +38,16 @@ def is_stock_streamer(streamer: object) -> bool:
     return all(map(is_library_function, methods))
 
 
-def lean_processors(processors: LogitsProcessorList, may_change: bool) -> Processor:
+def fast_processors(processors: LogitsProcessorList, may_change: bool) -> Processor:
     """transformers' list as one function. If it `may_change`, it is read anew at each token."""
     if may_change:
         return partial(_process_anew, processors)
-    lean: list[Processor] = []
+    fast: list[Processor] = []
 
     def process(ids: Tensor, scores: Tensor) -> Tensor:
-        if not lean:
-            lean.extend(lean_processor(processor, scores) for processor in processors)
-        for processor in lean:
+        if not fast:
+            fast.extend(fast_processor(processor, scores) for processor in processors)
+        for processor in fast:
             scores = processor(ids, scores)
         return scores
 
@@ -56,12 +56,12 @@ def lean_processors(processors: LogitsProcessorList, may_change: bool) -> Proces
 
 def _process_anew(processors: LogitsProcessorList, ids: Tensor, scores: Tensor) -> Tensor:
     """Through the list's own call, which checks the signatures of the caller's processors."""
-    lean = type(processors)(lean_processor(processor, scores) for processor in processors)
-    return lean(ids, scores)
+    fast = type(processors)(fast_processor(processor, scores) for processor in processors)
+    return fast(ids, scores)
 
 
-def lean_processor(stock: LogitsProcessor, scores: Tensor) -> Processor:
-    """One with the same results."""
+def fast_processor(stock: LogitsProcessor, scores: Tensor) -> Processor:
+    """A processor with the same results, for scores like these."""
     match _stock_name(stock):
         case "MinLengthLogitsProcessor":
             return banning(stock.eos_token_id, scores, range(stock.min_length))
@@ -110,7 +110,10 @@ def has_end_token(criteria: StoppingCriteriaList) -> bool:
 
 
 class Stopping:
-    """Which sequences have ended, kept on the host. Criteria that `may_change` are all called."""
+    """Tracks on the host which sequences have ended.
+
+    The usual criteria are evaluated there directly. If they `may_change`, all are called instead.
+    """
 
     def __init__(
         self, criteria: StoppingCriteriaList, batch: int, pad: Tensor | None, may_change: bool
@@ -136,10 +139,11 @@ class Stopping:
 
     @property
     def depends_on_tokens(self) -> bool:
-        """Otherwise only their number ends the sequences."""
+        """Whether the host must read the tokens. Otherwise only their number ends a sequence."""
         return bool(self._stop_tokens) or any(start == 0 for start, _ in self._others)
 
     def padded(self, tokens: Tensor) -> Tensor:
+        """Replaces the tokens of the sequences that have ended by the pad token."""
         if self._pad is None or not any(self.ended):
             return tokens
         if self._ended_on_device is None:  # a copy to the device waits for it, so it is kept
@@ -148,19 +152,19 @@ class Stopping:
         return self._pad.where(self._ended_on_device, tokens)
 
     def ask(self, ids: Tensor, scores: tuple[Tensor, ...] | None) -> list[Tensor]:
-        """The criteria's verdicts, which `is_over` reads."""
-        verdicts = []
+        """Calls the criteria. `is_over` takes their results."""
+        results = []
         for start, criterion in self._others:
             if ids.shape[1] >= start:
-                verdicts.append(torch.as_tensor(criterion(ids, scores), dtype=torch.bool))
-        return verdicts
+                results.append(torch.as_tensor(criterion(ids, scores), dtype=torch.bool))
+        return results
 
-    def is_over(self, tokens: Tensor, *verdicts: Tensor) -> bool:
+    def is_over(self, tokens: Tensor, *results: Tensor) -> bool:
         rows = [self.ended]
         if self._stop_tokens:
             rows.append([token in self._stop_tokens for token in tokens.tolist()])
-        for verdict in verdicts:
-            rows.append(verdict.expand(len(tokens)).tolist())
+        for result in results:
+            rows.append(result.expand(len(tokens)).tolist())
         ended = list(map(any, zip(*rows, strict=True)))
         if ended != self.ended:
             self.ended, self._ended_on_device = ended, None

@@ -1,17 +1,17 @@
-"""Lends a caller's cache to a graph, until the caller looks at it."""
+"""Lends a caller's cache to a graph, until the caller next uses it."""
 
 from collections.abc import Callable
 
 from transformers import cache_utils as stock
 
-from .narrow import NarrowCache
+from .low_precision import LowPrecisionCache
 from .tree import is_object, mix_in, walk
 
 _recalls: dict[int, Callable[[], None]] = {}
 
 
 class _Lent:
-    """The methods of an object while a graph has its state. Any use of it ends the loan."""
+    """A mixin for an object whose state is in a graph. Any use of the object ends the loan."""
 
     def __getattribute__(self, name: str) -> object:
         _recall(self)
@@ -36,7 +36,7 @@ class Loan:
 
     def __init__(self, cache: object, recall: Callable[[], None]) -> None:
         objects = [node for path, node, _ in walk(cache) if is_object(node, path)]
-        only_layers = (stock.DynamicCache, stock.EncoderDecoderCache, NarrowCache)
+        only_layers = (stock.DynamicCache, stock.EncoderDecoderCache, LowPrecisionCache)
         self._classes = [(node, type(node)) for node in objects if type(node) not in only_layers]
         for holder, _ in self._classes:
             mix_in(_Lent, holder)

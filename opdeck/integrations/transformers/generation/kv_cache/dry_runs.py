@@ -1,4 +1,4 @@
-"""Steps on a model's own cache that leave no mark on it."""
+"""Lets a step run on a model's own cache and leave it unchanged."""
 
 import math
 from collections.abc import Callable
@@ -13,8 +13,8 @@ from .tree import mix_in, node_at, put, rebuilt
 _Cache = TypeVar("_Cache")
 
 
-class _ForgetfulLayer:
-    """It keeps only the shapes of its tensors, or a step would leave every token there twice."""
+class _DryRunLayer:
+    """A mixin that keeps only the shapes of its tensors, or a step would double the memory."""
 
     def update(self, *args: object, **kwargs: object) -> tuple[Tensor, Tensor]:
         own_class: type[stock.DynamicLayer] = type(self).__bases__[0]
@@ -26,21 +26,21 @@ class _ForgetfulLayer:
         return results
 
 
-def unchanging(cache: _Cache) -> _Cache:
-    """A cache for one step, which gives this one's results and leaves it as it is."""
-    found, twin = contents_of(cache), rebuilt(cache)
+def dry_run_copy(cache: _Cache) -> _Cache:
+    """A cache for one step, which gives the same results as this one and leaves it unchanged."""
+    found, other = contents_of(cache), rebuilt(cache)
     for path, layer in found.layers.items():
         # Assisted decoding in transformers 5.17 leaves a tensor here, which a step adds to.
         if window_of(layer) is not None:
-            node_at(twin, path).cumulative_length = int(layer.cumulative_length)
-        mix_in(_ForgetfulLayer, node_at(twin, path))
+            node_at(other, path).cumulative_length = int(layer.cumulative_length)
+        mix_in(_DryRunLayer, node_at(other, path))
     for path, tensor in found.fixed.items():
-        put(twin, path, tensor.clone())
-    return twin
+        put(other, path, tensor.clone())
+    return other
 
 
 def checkpoint(cache: object) -> Callable[[], None]:
-    """The result takes the next step's tokens out of the cache again."""
+    """Returns a function that removes the next step's tokens from the cache again."""
     found, length = contents_of(cache), length_of(cache)
     fixed = {path: tensor.clone() for path, tensor in found.fixed.items()}
     # A sliding layer drops its oldest token. To keep the others too would double their memory.

@@ -1,6 +1,7 @@
-"""Notes each size that a block's Python uses for more than the shape of a view.
+"""Notes each size that a block's Python uses for anything but the shape of a view.
 
-Two runs on different shapes note the same only if no branch, loop or slice depended on those.
+Two runs on different shapes note the same sizes only if no branch, loop or slice depended on the
+shapes.
 """
 
 import operator
@@ -15,16 +16,21 @@ from torch.overrides import TorchFunctionMode
 from opdeck._utils.torch_internals import Args, Kwargs
 from opdeck.graphs.guards.trace import is_mode_frame, is_own_name
 from opdeck.graphs.size_arguments import with_numbers
+from opdeck.graphs.step import UNDISPATCHED_READS
 
-from .stand_ins import Untraceable
+from .placeholders import Untraceable
 
-_HOST_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr}
+_HOST_READS = {*UNDISPATCHED_READS, Tensor.data_ptr}
 _INDEXING = {Tensor.__getitem__, Tensor.__setitem__}
 _SIZES = {Tensor.shape.__get__, Tensor.size}  # type: ignore[attr-defined]
 
 
 class _Size(torch.SymInt):
-    """An `int` would not do, since `range` reads one unseen, and torch takes no stranger."""
+    """A size that notes each use of its value.
+
+    It is a `SymInt`, since `range` reads an `int` subclass without calling any method, and torch's
+    functions accept no other class.
+    """
 
     def __init__(self, value: int, uses: list[object]) -> None:
         self.value, self._uses = value, uses
@@ -55,11 +61,11 @@ for _conversion in (int, float, bool, hash, repr):
 
 
 def plain(item: object) -> Any:
-    """With a number in the place of each watched size, which counts as a use of it."""
+    """Replaces each traced size in `item` by its number, which counts as a use."""
     return with_numbers(item, _Size, _Size.used)
 
 
-class SizeWatch(TorchFunctionMode):
+class SizeTracer(TorchFunctionMode):
     def __init__(self, uses: list[object]) -> None:
         super().__init__()
         self._uses = uses
@@ -72,7 +78,7 @@ class SizeWatch(TorchFunctionMode):
         asker = sys._getframe(1)
         while asker.f_back and is_mode_frame(asker):
             asker = asker.f_back
-        # Where opdeck's own code asks, it only chooses among ways to compute one thing.
+        # opdeck's own code uses sizes only to choose between equivalent kernels.
         if is_own_name(asker.f_globals.get("__name__", "")):
             return result
         if func in _HOST_READS:

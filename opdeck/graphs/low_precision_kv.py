@@ -1,6 +1,10 @@
-"""A narrow cache's keys or values, as the model's code sees them.
+"""The keys or values of a low-precision KV cache, as a model's code sees them.
 
-It is in this package so that a watch takes each use of them for the model's own.
+The cache's `update` returns a wrapper tensor with the model's dtype. opdeck's attention reads the
+stored form through it, and any other use converts the layer to the model's dtype first.
+
+This module is in `graphs` because `PositionTracer` skips this package's frames when it looks for
+the code that used a tensor.
 """
 
 from collections.abc import Callable
@@ -18,7 +22,7 @@ from opdeck._utils.torch_internals import (
 )
 from opdeck.ops.attention import narrow
 
-from .position.watch import with_rooms_of
+from .position.tracer import with_padding_of
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "is_cpu", "is_nested")
 _WITHOUT_VALUES = {
@@ -27,21 +31,24 @@ _WITHOUT_VALUES = {
 }
 
 
-def heads_of(stored: Tensor, dtype: torch.dtype) -> Tensor:
-    """A tensor of that dtype, with the values that are stored."""
+def wrap_stored(stored: Tensor, dtype: torch.dtype) -> Tensor:
+    """A tensor that appears to have that dtype, with the values that are stored."""
     if stored.dtype is dtype:
         return stored
     if torch.compiler.is_compiling() or not is_eager(stored.device.type):
         return _widened(stored, dtype)  # their compilers fuse that into its readers
     shape = (*stored.shape[:-1], narrow.head_size(stored))
-    heads = make_wrapper(NarrowHeads, shape, dtype=dtype, device=stored.device)
+    heads = make_wrapper(LowPrecisionKV, shape, dtype=dtype, device=stored.device)
     heads._stored, heads._wide = stored, None
-    return with_rooms_of(stored, heads)
+    return with_padding_of(stored, heads)
 
 
 def as_stored(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor] | None:
-    """What a kernel can read in their place. Once they are widened, they may have been changed."""
-    if not (type(key) is NarrowHeads and type(value) is NarrowHeads):
+    """The stored keys and values, for a kernel to read.
+
+    Returns None if either has been converted already, since the model may have changed that copy.
+    """
+    if not (type(key) is LowPrecisionKV and type(value) is LowPrecisionKV):
         return None
     is_unused = key._wide is None and value._wide is None
     is_alike = key._stored.dtype is value._stored.dtype
@@ -49,15 +56,18 @@ def as_stored(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor] | None:
 
 
 def as_plain(heads: Tensor) -> Tensor:
-    return heads.plain() if type(heads) is NarrowHeads else heads
+    return heads.plain() if type(heads) is LowPrecisionKV else heads
 
 
 def _widened(stored: Tensor, dtype: torch.dtype) -> Tensor:
-    return with_rooms_of(stored, narrow.widen(stored, dtype).contiguous())
+    return with_padding_of(stored, narrow.widen(stored, dtype).contiguous())
 
 
-class CachedHeads(Tensor):
-    """They have a shape, a dtype and a device. A subclass says what gives their values."""
+class CachedKV(Tensor):
+    """Keys or values that have a shape, a dtype and a device, but no memory of their own.
+
+    Any use of their values goes through `plain`, which a subclass defines.
+    """
 
     def plain(self) -> Tensor:
         raise NotImplementedError
@@ -78,12 +88,12 @@ class CachedHeads(Tensor):
         args, kwargs = tree_map_only(cls, cls.plain, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    # For the functions that ask no `__torch_function__`, such as `torch.tensor`.
+    # For the functions that bypass `__torch_function__`, such as `torch.tensor`.
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
 
-class NarrowHeads(CachedHeads):
-    """Our attention reads them as they are stored. Any other use of their values widens them."""
+class LowPrecisionKV(CachedKV):
+    """It converts the stored tensor to its own dtype at the first use of its values."""
 
     _stored: Tensor
     _wide: Tensor | None
