@@ -1,4 +1,4 @@
-"""Tensors to and from files, in the background."""
+"""Asynchronous transfers between tensors and files."""
 
 from opdeck._utils.pickles import pin_module
 

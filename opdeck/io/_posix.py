@@ -21,7 +21,7 @@ def open_path(path: str | os.PathLike[str], is_read: bool) -> int:
 
 
 def open_direct(path: str | os.PathLike[str], plain: int, is_read: bool) -> int:
-    """The file of `plain` again, past the page cache. It raises `OSError` where that cannot be."""
+    """Open the file of `plain` again for direct I/O. Raises `OSError` if that is not possible."""
     descriptor = os.open(path, _flags(is_read) | _DIRECT, 0o600)
     try:
         if not os.path.sameopenfile(descriptor, plain):
@@ -35,7 +35,7 @@ def open_direct(path: str | os.PathLike[str], plain: int, is_read: bool) -> int:
 
 
 def duplicate(descriptor: int, is_read: bool) -> tuple[int, bool]:
-    """A descriptor of our own for the caller's file, and whether it passes the page cache by."""
+    """A duplicate of the caller's descriptor, and whether it is open for direct I/O."""
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     if flags & os.O_APPEND and not is_read:
         raise OSError(errno.EINVAL, "it is open for appending, which ignores the offset")
@@ -43,7 +43,7 @@ def duplicate(descriptor: int, is_read: bool) -> tuple[int, bool]:
 
 
 def move_some(descriptor: int, memory: memoryview, offset: int, is_read: bool) -> int:
-    """How many bytes it has read or written. The file's position stays."""
+    """Read or write at `offset`, without moving the file's position. Returns the byte count."""
     return (os.preadv if is_read else os.pwritev)(descriptor, [memory[:_LARGEST_CALL]], offset)
 
 

@@ -57,7 +57,7 @@ def open_direct(path: str | os.PathLike[str], plain: int, is_read: bool) -> int:
 
 
 def duplicate(descriptor: int, is_read: bool) -> tuple[int, bool]:
-    """Appending is the C runtime's doing, which no call reveals. A write here keeps its offset."""
+    """Append mode is a feature of the C runtime and cannot be queried, so a write ignores it."""
     access, outcome = DWORD(), (c_void_p * 2)()
     _ntdll.NtQueryInformationFile(
         _handle(descriptor), outcome, byref(access), ctypes.sizeof(access), _FILE_ACCESS_INFORMATION
@@ -95,7 +95,7 @@ def name_of(descriptor: int) -> str:
 
 
 def lock_memory(address: int, size: int) -> None:
-    """A process may lock no more than its least working set, which starts at a few pages."""
+    """A process may lock no more than its minimum working set, so this raises that if necessary."""
     pages = c_void_p(address), c_size_t(size)
     with _resizing:
         if _kernel.VirtualLock(*pages):

@@ -1,4 +1,4 @@
-"""Reads and writes on a pool of threads, past the page cache where the file system allows.
+"""Reads and writes on a pool of threads, with direct I/O where the file system supports it.
 
 The system calls release the GIL and take milliseconds each, so native code would gain nothing.
 """
@@ -30,7 +30,7 @@ _growing: "weakref.WeakValueDictionary[tuple[int, int], Transfer]" = weakref.Wea
 
 
 class Transfer:
-    """One read or write in flight. Leave its tensor alone until `wait` has returned."""
+    """One read or write of an `AsyncFiles`. Do not touch its tensor until `wait` returns."""
 
     def __init__(self, tensor: Tensor, file: File, is_read: bool, is_direct: bool) -> None:
         if type(tensor) not in (Tensor, torch.nn.Parameter) or not has_values(tensor):
@@ -38,9 +38,9 @@ class Transfer:
                 f"only a plain tensor with values can be transferred, not {tensor!r:.40}"
             )
         self._file, self._is_read, self._tensor = file, is_read, tensor.detach()
-        is_bare = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+        is_plain_memory = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
         self._host = self._tensor
-        if not (tensor.is_cpu and is_bare):
+        if not (tensor.is_cpu and is_plain_memory):
             self._host = page_aligned(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
             if not is_read:
                 self._host.copy_(self._tensor)
@@ -52,18 +52,25 @@ class Transfer:
         self._closing = contextlib.ExitStack()
         self._last_block: Future[None] | None = None
         self._errors: list[BaseException] = []
-        self._left, self._lock, self._finished = 1, threading.Lock(), threading.Event()
+        self._unfinished, self._lock, self._finished = 1, threading.Lock(), threading.Event()
 
     def wait(self) -> None:
-        """Raises `OSError`, with the path, if it failed."""
+        """Block until the transfer has finished.
+
+        Raises:
+            OSError: It failed, as on a full disk or a file that is too short for the tensor. The
+                error names the path.
+        """
         self._finish()
         self._is_waited_for = True
         if self._errors:
             raise self._errors[0]
         if self._is_read and self._host is not self._tensor:
-            self._host = self._tensor.copy_(self._host)
+            self._tensor.copy_(self._host)
         if self._is_read and not self._tensor.is_inference():
             torch.autograd.graph.increment_version(self._tensor)
+        # AsyncFiles keeps this object until all earlier transfers have been waited for too.
+        self._host = self._tensor = torch.empty(0, device="cpu")
 
     def _finish(self) -> None:
         if self._finished.is_set():
@@ -78,15 +85,15 @@ class Transfer:
         try:
             in_flight.admit(self._finished)
             with self._naming_the_file():
-                about = self._open(is_on_a_page=offset % _PAGE == 0)
+                status = self._open(is_on_a_page=offset % _PAGE == 0)
                 end = offset + size if size else 0
-                grows = stat.S_ISREG(about.st_mode) and about.st_size < end
+                grows = stat.S_ISREG(status.st_mode) and status.st_size < end
                 if grows and self._is_read:
-                    lack = f"{end} bytes are needed, and it has {about.st_size}"
+                    lack = f"{end} bytes are needed, and it has {status.st_size}"
                     raise OSError(errno.ENODATA, f"the file is too short: {lack}")
             # A file grows in order, so that its length never covers a byte that was not written.
             if grows:
-                self._follow_earlier_growth(about)
+                self._follow_earlier_growth(status)
                 # The kernel sends the parts of one large write to the disk together. Memory that
                 # is not aligned is copied a few blocks at a time, while earlier ones are written.
                 block = size if self._direct is None or address % _PAGE == 0 else 4 * block
@@ -116,16 +123,16 @@ class Transfer:
         self._closing.callback(os.close, descriptor)
         return descriptor
 
-    def _follow_earlier_growth(self, about: os.stat_result) -> None:
-        earlier = _growing.get((about.st_dev, about.st_ino))
+    def _follow_earlier_growth(self, status: os.stat_result) -> None:
+        earlier = _growing.get((status.st_dev, status.st_ino))
         if earlier and earlier._process == self._process and not earlier._finished.is_set():
             self._last_block = earlier._last_block
-        _growing[about.st_dev, about.st_ino] = self
+        _growing[status.st_dev, status.st_ino] = self
 
     def _submit(self, pool: ThreadPoolExecutor, *piece: int, after: Future[None] | None) -> None:
         self._last_block = pool.submit(self._move, after, *piece)
         with self._lock:
-            self._left += 1
+            self._unfinished += 1
         self._last_block.add_done_callback(self._count_down)
 
     def _count_down(self, block: Future[None] | None = None) -> None:
@@ -133,8 +140,8 @@ class Transfer:
         with self._lock:
             if block and (error := block.exception()):
                 self._errors.append(error)
-            self._left -= 1
-            if self._left:
+            self._unfinished -= 1
+            if self._unfinished:
                 return
         self._last_block = None  # its callback refers back here, which would keep the tensor alive
         try:
@@ -154,12 +161,12 @@ class Transfer:
             if after:
                 after.result()  # if it failed, writing on would leave a hole that reads as zeros
             if self._direct is not None:
-                self._all_of(self._direct, aligned, pages, offset)
-            self._all_of(self._plain, address + pages, size - pages, offset + pages)
+                self._move_all(self._direct, aligned, pages, offset)
+            self._move_all(self._plain, address + pages, size - pages, offset + pages)
         if aligned != address and self._is_read:
             ctypes.memmove(address, aligned, pages)
 
-    def _all_of(self, descriptor: int, address: int, size: int, offset: int) -> None:
+    def _move_all(self, descriptor: int, address: int, size: int, offset: int) -> None:
         rest = memoryview((ctypes.c_char * size).from_address(address))
         while rest.nbytes:
             count = calls.move_some(descriptor, rest, offset, self._is_read)
@@ -193,10 +200,21 @@ _bounce_buffer = _BounceBuffer()
 
 
 class AsyncFiles:
-    """Moves tensors' bytes to and from files, in blocks of `block_size` on `threads` threads.
+    """Moves tensors' bytes to and from files in the background.
 
-    `direct=False` goes through the page cache. Writes that lengthen a file do so in the order in
-    which they were started. Other transfers in flight together have no order.
+    A tensor may have any device, layout and size. A file is a path or a descriptor; a descriptor
+    keeps its position, and may be closed as soon as the call returns.
+
+    Writes that lengthen a file do so in the order in which they were started, so a killed writer
+    leaves a file that is too short, and never one with a hole. Other concurrent transfers have no
+    order. A fork waits for the transfers in flight, and the child may go on using the same object.
+
+    Use it as a context manager, or call `close`.
+
+    Args:
+        threads: The number of I/O threads.
+        block_size: The bytes that a thread moves at a time.
+        direct: Bypass the page cache, where the file system allows that.
     """
 
     def __init__(self, threads: int = 8, block_size: int = 4 << 20, *, direct: bool = True) -> None:
@@ -208,15 +226,23 @@ class AsyncFiles:
         self._pending: list[Transfer] = []
 
     def read(self, tensor: Tensor, file: File, offset: int = 0) -> Transfer:
-        """Starts to fill `tensor`, on any device, from a path or a descriptor."""
+        """Start to fill `tensor` from the bytes of `file` at `offset`."""
         return self._started(Transfer(tensor, file, True, self._is_direct), offset)
 
     def write(self, tensor: Tensor, file: File, offset: int = 0) -> Transfer:
-        """Starts to write `tensor`. The file is made if need be, and is never cut short."""
+        """Start to write the bytes of `tensor` to `file` at `offset`.
+
+        The file is created if necessary. It is never truncated, and not synced to the disk. A
+        descriptor in append mode is rejected, since the system would ignore the offset; Windows
+        writes at the offset instead.
+        """
         return self._started(Transfer(tensor, file, False, self._is_direct), offset)
 
     def wait(self) -> int:
-        """Waits for each transfer not yet waited for, and counts them or raises the first error."""
+        """Wait for every transfer that has not been waited for, and return how many there were.
+
+        If any failed, this raises the first one's error once all have finished.
+        """
         pending = [transfer for transfer in self._pending.copy() if not transfer._is_waited_for]
         for transfer in pending:
             transfer._finish()
@@ -227,6 +253,7 @@ class AsyncFiles:
         return len(pending)
 
     def close(self) -> None:
+        """Wait for all transfers, and stop the threads."""
         self._is_closed = True
         if pool := self._pools.pop(os.getpid(), None):
             pool.shutdown()

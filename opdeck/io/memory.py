@@ -12,17 +12,24 @@ from .system import calls
 
 
 def page_aligned(nbytes: int) -> Tensor:
-    """uint8, freed with the last tensor on it."""
+    """A uint8 tensor that starts on a page. Its memory is freed with the last view of it."""
     private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
     memory = mmap.mmap(-1, max(nbytes, 1), **private)
     return on_huge_pages(torch.frombuffer(memory, dtype=torch.uint8), is_empty=False)[:nbytes]
 
 
 def locked_empty(*size: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """A CPU tensor that starts on a page and is kept out of swap. Files move to it without a copy.
+    """An uninitialized CPU tensor that is page-aligned and locked in memory.
 
-    If the system will lock no more memory, it warns, and the tensor is only aligned.
+    `AsyncFiles` reads and writes it without a copy. If the system will lock no more memory, this
+    warns, and the tensor is only aligned.
+
+    Args:
+        *size: The shape, as for `torch.empty`.
+        dtype: The dtype.
     """
+    if len(size) == 1 and isinstance(size[0], (tuple, list)):
+        size = tuple(size[0])
     if min(size, default=0) < 0:
         raise ValueError(f"a size must not be negative: {list(size)}")
     data = page_aligned(torch.Size(size).numel() * dtype.itemsize)

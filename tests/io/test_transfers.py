@@ -62,6 +62,19 @@ def test_a_finished_transfer_frees_its_tensor_without_the_garbage_collector(file
         gc.enable()
 
 
+def test_a_transfer_that_nobody_waits_for_keeps_no_later_tensor_alive(files, tmp_path):
+    files.write(torch.ones(1), tmp_path / "earlier")
+    x = torch.ones(10_000)
+    memory = weakref.ref(x.untyped_storage())
+    files.write(x, tmp_path / "x").wait()
+    del x
+    assert memory() is None
+
+
+def test_locked_empty_takes_a_shape_as_torch_empty_does():
+    assert locked_empty(torch.Size([2, 3])).shape == locked_empty(2, 3).shape == (2, 3)
+
+
 def test_a_write_keeps_the_rest_of_the_file(files, tmp_path):
     (path := tmp_path / "x").write_bytes(b"a" * 20_000)
     files.write(torch.zeros(1024), path, 4096).wait()
