@@ -1,4 +1,9 @@
-"""Declaring ops, finding them, and building or loading their kernels."""
+"""Declaring ops, finding them, and building or loading their kernels.
+
+An op is a package with an `OpBuilder`, which lists its `Operator` objects. The builder knows no
+accelerator: it is given a `Target`, which names a device type and the technologies to try. Every
+operator has a reference in plain torch, so a new backend can run every op before it has a kernel.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -37,7 +42,7 @@ __all__ = [
     "samples_of",
 ]
 
-# Each is imported on first use: `import opdeck` comes through here, and must stay cheap.
+# These are imported on first use, since `import opdeck` imports this package and must stay fast.
 _NAMES_BY_MODULE = {
     ".contract.kernel": ("Kernel", "KernelError", "KernelFallbackWarning", "Verdict"),
     ".contract.operator": ("Operator",),

@@ -26,7 +26,7 @@ def prebuild() -> None:
     technology = _technology()
     technology.probe()
     levels = _levels(technology.system)
-    # An outside op that happens to be installed is not ours to write into.
+    # Never write into the folder of a plugin's op that happens to be installed.
     builders = [op for op in all_ops().values() if op.is_built_in()]
     for builder in builders:  # an earlier build's libraries must not reach this wheel
         shutil.rmtree(builder.folder / PREBUILT, ignore_errors=True)
@@ -35,8 +35,9 @@ def prebuild() -> None:
         tempfile.TemporaryDirectory(prefix="opdeck-") as scratch,
         ThreadPoolExecutor(_compilers_at_once()) as pool,
     ):
-        # Only a cross-build may reuse a library, since its key names the oldest system to serve.
-        # The system's compiler takes that from settings that no key holds, such as macOS' target.
+        # Only a cross-build may reuse cached libraries, since its cache key includes the oldest
+        # supported OS release. A system compiler takes that from settings that are not in the key,
+        # such as MACOSX_DEPLOYMENT_TARGET.
         root = cache.cache_root() if setting("OPDECK_BUILD_FOR") else Path(scratch)
         build = functools.partial(_build, root=root)
         for library in pool.map(build, [recipe for recipe in recipes if recipe.build.sources]):

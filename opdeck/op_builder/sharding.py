@@ -1,7 +1,11 @@
-"""Declaring how an operator takes DTensors.
+"""Sharding rules, which let an operator take DTensors.
 
-torch's `register_sharding` is not used: its cache confuses calls that differ in a float, a bool or
-which optional tensor is absent, and it gathers a dimension that is shorter than the mesh.
+Give a rule to `Operator(sharding=...)`, or register one for any torch operator with
+`sharding_rule`. The operator must return tensors and write into none, and may not take lists of
+tensors or keyword-only arguments. Use torch's `register_sharding` for such an operator.
+
+opdeck does not use `register_sharding` itself: its cache confuses calls that differ in a float, a
+bool or which optional tensor is absent, and it gathers a dimension that is shorter than the mesh.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,7 +13,7 @@ from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from torch import distributed  # its `tensor` is there by the time that a rule runs
+from torch import distributed  # `distributed.tensor` is imported by the time that a rule runs
 
 from opdeck._utils.torch_internals import OpOverload, dtensor_strategies
 
@@ -26,12 +30,26 @@ _Rule = Callable[[SimpleNamespace], Iterable[Placements]]
 
 
 def sharding_rule(*operators: OpOverload) -> Callable[[_Rule], _Rule]:
-    """Decorates `rule(args)`, which yields each layout in which ranks can work on their own.
+    """A decorator that registers `rule(args)` for these operators. It imports DTensor.
 
-    `args` has the call's arguments as attributes; a tensor has `shape`, `ndim`, `placements` and
-    `mesh`. A layout is `({argument: placement}, [placement of each output])`, and the arguments
-    that it leaves out are replicated. Along each dimension of the mesh, the layout that leaves the
-    most arguments as they are is taken. If none fits any argument, all are replicated.
+    The rule yields each layout in which the ranks can compute without communication. `args` has the
+    call's arguments as attributes, and a tensor there has `shape`, `ndim`, `placements` and `mesh`.
+
+    A layout is `({argument: placement}, [placement of each output])`, for one dimension of the
+    mesh. Arguments that it leaves out are replicated. For each dimension of the mesh, the layout
+    that redistributes the fewest sharded arguments is chosen. If none matches any argument, all are
+    replicated, which is always correct.
+
+    Args:
+        *operators: Overloads such as `torch.ops.my_ops.softcap.default`.
+
+    Example::
+
+        def backward_layouts(args):
+            from torch.distributed.tensor import Partial  # slow to import
+
+            for rows in leading_shards(args.x):
+                yield {"grad": rows, "x": rows}, [rows, Partial()]
     """
     types, register_strategy = dtensor_strategies()
 
@@ -46,21 +64,26 @@ def sharding_rule(*operators: OpOverload) -> Callable[[_Rule], _Rule]:
 
 
 def leading_shards(tensor: "DTensor | DTensorSpec") -> "list[Placement]":
-    """A `Shard` for each dimension but the last."""
+    """A `Shard` placement for each dimension of the tensor but the last."""
     return [distributed.tensor.Shard(dim) for dim in range(tensor.ndim - 1)]
 
 
 def along_rows(first: str, *others: str) -> _Rule:
-    """The rule that the named arguments and all outputs share leading dimensions of independent
-    rows. The other arguments are replicated."""
-    return lambda args: (
-        (dict.fromkeys((first, *others), rows), rows)
-        for rows in leading_shards(getattr(args, first))
-    )
+    """The rule for an operator that computes each row independently of the others.
+
+    The named arguments and all outputs may be sharded on any dimension but the last, all on the
+    same one. The other arguments are replicated.
+    """
+
+    def rule(args: SimpleNamespace) -> Iterable[Placements]:
+        for rows in leading_shards(getattr(args, first)):
+            yield dict.fromkeys((first, *others), rows), rows
+
+    return rule
 
 
 def row_wise(operator: OpOverload, first: str, *others: str) -> None:
-    """Gives a torch operator the rule `along_rows(first, *others)`."""
+    """Register the rule `along_rows(first, *others)` for an overload of any torch operator."""
     _check_names(operator, (first, *others))
     sharding_rule(operator)(along_rows(first, *others))
 
@@ -89,16 +112,18 @@ def _strategy(rule: _Rule, types: ModuleType, call: "OpSchema") -> Any:
         if len(results) != outputs:
             raise ValueError(f"{operator} has {outputs} outputs, but its rule gives {len(results)}")
 
-    def kept(axis: int, layout: Placements) -> int:
-        now = {name: spec.placements[axis] for name, spec in tensors.items()}
-        return sum(not p.is_replicate() and p == now.get(name) for name, p in layout[0].items())
+    def count_kept(axis: int, layout: Placements) -> int:
+        """How many sharded arguments the layout leaves in place, on this dimension of the mesh."""
+        current = {name: spec.placements[axis] for name, spec in tensors.items()}
+        return sum(not p.is_replicate() and p == current.get(name) for name, p in layout[0].items())
 
-    chosen = [max(layouts, key=partial(kept, axis)) for axis in range(mesh.ndim)]
-    input_specs = [
-        DTensorSpec(mesh, tuple(i.get(name, Replicate()) for i, _ in chosen), spec.tensor_meta)
-        for name, spec in tensors.items()
-    ]
-    specs = tuple(DTensorSpec(mesh, tuple(o[n] for _, o in chosen)) for n in range(outputs))
+    chosen = [max(layouts, key=partial(count_kept, axis)) for axis in range(mesh.ndim)]
+    input_specs = []
+    for name, spec in tensors.items():
+        placements = tuple(inputs.get(name, Replicate()) for inputs, _ in chosen)
+        input_specs.append(DTensorSpec(mesh, placements, spec.tensor_meta))
+    by_output = zip(*(results for _, results in chosen), strict=True)
+    specs = tuple(DTensorSpec(mesh, placements) for placements in by_output)
     return OpStrategy([types.OpSpec(specs if outputs > 1 else specs[0], input_specs)])
 
 

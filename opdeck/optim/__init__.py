@@ -1,4 +1,4 @@
-"""Optimizers with torch.optim's arguments and state dicts."""
+"""Fused optimizers, with the arguments and state dicts of `torch.optim`."""
 
 from opdeck._utils.pickles import pin_module
 

@@ -13,7 +13,12 @@ from .state import STATE_BITS, Group, State
 
 
 class FusedAdagrad(FusedOptimizer, torch.optim.Adagrad):
-    """torch's Adagrad, with `FusedAdam`'s options. A sparse gradient touches only its rows."""
+    """`torch.optim.Adagrad`, with one kernel call for each parameter group, device and dtype.
+
+    The keyword options are those of `FusedAdam`. A sparse gradient updates only its own rows, and
+    cannot be combined with `weight_decay` or `state_bits=8`. Unlike torch's class, this one makes
+    no state for frozen parameters, and honours a group's own `initial_accumulator_value`.
+    """
 
     _operators = OPERATORS
 
@@ -39,7 +44,14 @@ class FusedAdagrad(FusedOptimizer, torch.optim.Adagrad):
         checked = torch.optim.Adagrad([torch.zeros(())], *numbers, foreach, maximize=maximize)
         torch.optim.Optimizer.__init__(self, params, {**checked.defaults, "fused": fused})
         self._set_options(compensated, state_bits)
-        self._make_state()  # as torch's does
+        self._make_state()  # torch's Adagrad also makes its state in the constructor
+
+    def share_memory(self) -> None:
+        """Move the accumulators to shared memory, in whichever form they are stored."""
+        for state in self.state.values():
+            for key, tensor in state.items():
+                if key != "step":  # as in torch, each process counts its own steps
+                    tensor.share_memory_()
 
     def _settings(self, group: Group) -> Group:
         return group
@@ -56,20 +68,21 @@ class FusedAdagrad(FusedOptimizer, torch.optim.Adagrad):
     def _on_rows(
         self, group: Group, param: Tensor, grad: Tensor, additions: dict[Tensor, State]
     ) -> Batch:
+        """Update copies of the rows that a sparse gradient has, and write them back."""
         if group["weight_decay"] or group.get(STATE_BITS) == 8:
             raise RuntimeError(
-                "opdeck: a sparse gradient takes no weight_decay and no state_bits=8"
+                "opdeck: a sparse gradient cannot be used with weight_decay or state_bits=8"
             )
         grad = grad.coalesce()
-        places = tuple(grad.indices())
+        indices = tuple(grad.indices())
         *state, steps = self._layout.columns(self.state, [param], group, additions)
         wholes = [[param.detach()], *state]
-        rows = [[tensor[places] for tensor in tensors] for tensors in wholes]
+        rows = [[tensor[indices] for tensor in tensors] for tensors in wholes]
 
         def put_back() -> None:
             for tensors, parts in zip(wholes, rows, strict=True):
                 for tensor, part in zip(tensors, parts, strict=True):
-                    tensor.index_put_(places, part)
+                    tensor.index_put_(indices, part)
 
         batch = self._batch(group, [rows[0], [grad.values()], *rows[1:], steps])
         return Batch(batch.update, put_back)

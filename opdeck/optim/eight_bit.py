@@ -1,7 +1,8 @@
-"""Makes 8-bit moments, and turns them into floats and back.
+"""Creates 8-bit moments, and converts between them and float moments.
 
-A DTensor's blocks run over each rank's own shard. Its offsets have a leading dimension for each of
-the mesh's that shards it, so a checkpoint of them loads only on as many ranks.
+`ops/_common/optimizers/blocks.py` describes the format. A DTensor's blocks run over each rank's own
+shard. Its offsets have one leading dimension for each mesh dimension that shards it, so a
+checkpoint of them loads only with the same sharding.
 """
 
 import math
@@ -30,9 +31,9 @@ def key_of(moment: Moment) -> str:
 def encoded(
     rule: Rule, state: dict[str, Tensor], param: Tensor, keys: list[str], start: float
 ) -> dict[str, Tensor]:
-    """Completes `state`, from its float moments where it has them."""
+    """`state` with 8-bit moments, which are converted from its float moments if it has any."""
     if param.is_complex():
-        raise RuntimeError("opdeck: state_bits=8 takes no complex parameter")
+        raise RuntimeError("opdeck: state_bits=8 does not support complex parameters")
     offsets = state[OFFSETS].clone() if OFFSETS in state else _new_offsets(param, len(rule.moments))
     for n, moment in enumerate(rule.moments):
         floats, key = state.pop(moment.key, None), key_of(moment)
@@ -42,28 +43,29 @@ def encoded(
             )
             state[key] = on_huge_pages(fresh).zero_()
             if floats is not None or start:
-                values = _local(torch.full_like(param, start) if floats is None else floats)
+                values = local_of(torch.full_like(param, start) if floats is None else floats)
                 codes, own = blocks.encode(values, moment.is_signed, state["step"])
-                _local(state[key]).copy_(codes)
+                local_of(state[key]).copy_(codes)
                 own_offsets(offsets, param)[:, n] = own
     return {**state, OFFSETS: offsets}
 
 
 @torch.no_grad()
 def decoded(rule: Rule, state: dict[str, Tensor], param: Tensor) -> dict[str, Tensor]:
+    """`state` with its 8-bit moments converted to floats."""
     offsets = own_offsets(state.pop(OFFSETS), param)
     for n, moment in enumerate(rule.moments):
         if (codes := state.pop(key_of(moment), None)) is not None:
             floats = state[moment.key] = torch.empty_like(
                 param, dtype=torch.promote_types(param.dtype, torch.float32)
             )
-            _local(floats).copy_(blocks.decode(_local(codes), offsets[:, n], moment.is_signed))
+            local_of(floats).copy_(blocks.decode(local_of(codes), offsets[:, n], moment.is_signed))
     return state
 
 
 def check_version(state_dict: StateDict) -> None:
     for state in state_dict["state"].values():
-        if OFFSETS in state and not blocks.is_readable(_local(state[OFFSETS])):
+        if OFFSETS in state and not blocks.is_readable(local_of(state[OFFSETS])):
             raise ValueError(
                 "opdeck: these 8-bit moments are damaged or from a later release: this one reads "
                 "versions 1 and 2"
@@ -71,14 +73,14 @@ def check_version(state_dict: StateDict) -> None:
 
 
 def own_offsets(offsets: Tensor, param: Tensor) -> Tensor:
-    """This rank's, as `[blocks, moments]`."""
+    """The offsets of this rank's shard, as `[blocks, moments]`."""
     if not is_dtensor(param):
         return offsets
-    return _local(offsets).flatten(0, -2)[: blocks.count(_local(param).numel())]
+    return local_of(offsets).flatten(0, -2)[: blocks.count(local_of(param).numel())]
 
 
 def sharded_like(offsets: Tensor, param: "DTensor") -> Tensor:
-    """A checkpoint may have them whole."""
+    """A checkpoint's offsets as a DTensor, since it may hold them as one full tensor."""
     from torch.distributed.tensor import distribute_tensor
 
     like = _new_sharded_offsets(param, offsets.shape[-1])
@@ -110,9 +112,13 @@ def _new_sharded_offsets(param: "DTensor", moments: int) -> "DTensor":
             dim = placement.dim  # type: ignore[attr-defined]  # a strided shard is no Shard
             largest[dim] = -(-largest[dim] // size)
     shape = (*[1] * sharded_dims, blocks.count(math.prod(largest)), moments)
-    own = _local(param).new_zeros(shape, dtype=torch.int16)
+    own = local_of(param).new_zeros(shape, dtype=torch.int16)
     return DTensor.from_local(own, param.device_mesh, placements)
 
 
-def _local(tensor: Tensor) -> Tensor:
-    return local_tensor(tensor) if is_dtensor(tensor) else tensor
+def local_of(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, and any other tensor itself."""
+    if not is_dtensor(tensor):
+        return tensor
+    local = local_tensor(tensor)
+    return local.wait() if hasattr(local, "wait") else local  # a collective may be under way

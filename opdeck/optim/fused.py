@@ -1,4 +1,4 @@
-"""What the fused optimizers share: a step that is planned and checked before it writes."""
+"""The base of the fused optimizers. A step is planned and checked in full before it writes."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -38,7 +38,7 @@ class Batch(NamedTuple):
 
 
 class FusedOptimizer(Versioned, torch.optim.Optimizer):
-    """A subclass has its op's `_operators`, and gives a group's `_settings` by the rule's names."""
+    """A subclass sets `_operators`, and maps a group's options to the rule's in `_settings`."""
 
     _operators: ClassVar[Operators]
 
@@ -49,10 +49,11 @@ class FusedOptimizer(Versioned, torch.optim.Optimizer):
         self._packs: dict[int, Pack] = {}  # by the group's position
 
     def _set_options(self, compensated: bool, state_bits: int) -> None:
-        """Ends a constructor."""
+        """The last step of a subclass's constructor."""
         self._derive()
         check_state_bits(state_bits)
-        for options in (self.defaults, *self.param_groups):  # by default they have torch's keys
+        # Only options that are in use are added, so that by default a group has just torch's keys.
+        for options in (self.defaults, *self.param_groups):
             if compensated:
                 options.setdefault(COMPENSATED, True)
             if state_bits != 32:
@@ -64,8 +65,11 @@ class FusedOptimizer(Versioned, torch.optim.Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """Whether GradScaler leaves the unscaling to the step. Lightning then refuses to clip, so
-        as in torch it takes `fused=True`; or an fp16 parameter, which GradScaler cannot unscale."""
+        """Whether GradScaler leaves the unscaling to the step.
+
+        Lightning refuses to clip gradients for such an optimizer. So, as in torch, this needs
+        `fused=True`, or else an fp16 parameter, whose gradient GradScaler cannot unscale.
+        """
         return any(
             group.get("fused") or any(param.dtype is torch.float16 for param in group["params"])
             for group in self.param_groups
@@ -91,7 +95,8 @@ class FusedOptimizer(Versioned, torch.optim.Optimizer):
         batches = [
             batch for n in range(len(self.param_groups)) for batch in self._plan(n, additions)
         ]
-        # An update checks itself before it writes, so the first needs no check ahead of time.
+        # An update checks its arguments before it writes. So the largest goes first, and only the
+        # others need a separate check.
         batches.sort(key=lambda batch: -len(batch.update.lists[0]))
         for batch in batches[1:]:
             batch.update.check()
@@ -100,10 +105,10 @@ class FusedOptimizer(Versioned, torch.optim.Optimizer):
             if finish:
                 finish()
         if additions:
-            self._adopt(additions)
+            self._add_state(additions)
 
     def _plan(self, index: int, additions: dict[Tensor, State]) -> Iterator[Batch]:
-        """The calls that a group needs. State that it lacks is made in `additions`."""
+        """The kernel calls for one group. State that it lacks is created in `additions`."""
         return self._plan_for(index, self.param_groups[index]["params"], additions)
 
     def _plan_for(
@@ -120,11 +125,11 @@ class FusedOptimizer(Versioned, torch.optim.Optimizer):
                 return
             del self._packs[index]
         kinds = _by_kind(params)
-        for some in kinds:
-            columns = self._layout.columns(self.state, some, group, additions)
+        for same_kind in kinds:
+            columns = self._layout.columns(self.state, same_kind, group, additions)
             if len(kinds) > 1:
-                grads = [param.grad for param in some if param.grad is not None]
-            yield self._batch(group, [some, grads, *columns])
+                grads = [param.grad for param in same_kind if param.grad is not None]
+            yield self._batch(group, [same_kind, grads, *columns])
 
     def _batch(self, group: Group, originals: Lists, pack: Pack | None = None) -> Batch:
         params = originals[0]
@@ -137,7 +142,7 @@ class FusedOptimizer(Versioned, torch.optim.Optimizer):
             found_inf=getattr(self, "found_inf", None),
             unscale_grads=True,
             packed=pack.tensors if pack else None,
-            add_shards=partial(views.add_shards, params) if has_shards else None,
+            all_reduce_norms=partial(views.all_reduce_norms, params) if has_shards else None,
         )
         if update.lists is originals:
             return Batch(update)
@@ -146,11 +151,11 @@ class FusedOptimizer(Versioned, torch.optim.Optimizer):
     def _make_state(self) -> None:
         additions: dict[Tensor, State] = {}
         for group in self.param_groups:
-            for some in _by_kind([param for param in group["params"] if param.requires_grad]):
-                self._layout.columns(self.state, some, group, additions)
-        self._adopt(additions)
+            for same_kind in _by_kind([param for param in group["params"] if param.requires_grad]):
+                self._layout.columns(self.state, same_kind, group, additions)
+        self._add_state(additions)
 
-    def _adopt(self, additions: dict[Tensor, State]) -> None:
+    def _add_state(self, additions: dict[Tensor, State]) -> None:
         groups = enumerate(self.param_groups)
         new = [n for n, group in groups if not any(map(self.state.get, group["params"]))]
         for param, state in additions.items():
@@ -187,8 +192,9 @@ class FusedOptimizer(Versioned, torch.optim.Optimizer):
 
 
 def _by_kind(params: list[Tensor]) -> list[list[Tensor]]:
-    """The parameters of each device, dtype and type."""
-    if all(len(set(map(trait, params))) == 1 for trait in _TRAITS):  # a third of the loop's time
+    """The parameters, grouped by device, dtype and class."""
+    # the usual case, three times as fast
+    if all(len(set(map(trait, params))) == 1 for trait in _TRAITS):
         return [list(params)]
     alike: dict[tuple[torch.device, torch.dtype, type], list[Tensor]] = defaultdict(list)
     for param in params:

@@ -1,4 +1,4 @@
-"""torch's step hooks and profiler range, paid for only while something uses them."""
+"""Runs torch's step hooks and profiler range only while something uses them."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,7 @@ Step = TypeVar("Step", bound=Callable[..., float | None])
 
 
 def hooked_on_demand(step: Step) -> Step:
-    """Replaces torch's wrapper, whose range alone is a tenth of a step of small tensors."""
+    """Replace torch's wrapper of `step`, whose profiler range alone is 10% of a small step."""
     observed = torch.optim.Optimizer.profile_hook_step(step)
 
     @functools.wraps(step)

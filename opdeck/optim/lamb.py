@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from opdeck.ops._common.optimizers.update import check_betas
-from opdeck.ops.lamb.functions import check_ratios
+from opdeck.ops.lamb.functions import check_trust_bounds
 from opdeck.ops.lamb.operators import OPERATORS
 
 from .fused import FusedOptimizer, require_not_negative
@@ -14,8 +14,15 @@ from .state import Group
 
 
 class FusedLamb(FusedOptimizer):
-    """LAMB (You et al., 2020): AdamW's update, scaled for each tensor to `lr` times that tensor's
-    norm. `trust_bounds` limit the factor. The other keyword options are `FusedAdam`'s."""
+    """LAMB (You et al., 2020): AdamW's update, scaled for each tensor by a trust ratio.
+
+    The trust ratio is the parameter's norm over its update's. For a DTensor these are the norms of
+    the whole tensor. `maximize`, `compensated` and `state_bits` are as in `FusedAdam`.
+
+    Args:
+        trust_bounds: The range to which the trust ratio is clamped.
+        bias_correction: Whether the moments are corrected for their start at zero.
+    """
 
     _operators = OPERATORS
 
@@ -36,13 +43,10 @@ class FusedLamb(FusedOptimizer):
         require_not_negative(lr=lr, eps=eps, weight_decay=weight_decay)
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         defaults |= {"trust_bounds": trust_bounds, "bias_correction": bias_correction}
-        self._settings(defaults)
+        self._settings(defaults)  # raises if they are invalid
         super().__init__(params, {**defaults, "maximize": maximize})
         self._set_options(compensated, state_bits)
 
     def _settings(self, group: Group) -> Group:
-        checked = {
-            **check_betas(group["betas"]),
-            **check_ratios(group["trust_bounds"]),
-        }
+        checked = check_betas(group["betas"]) | check_trust_bounds(group["trust_bounds"])
         return {**group, **checked, "inner_eps": 0.0}

@@ -11,8 +11,12 @@ from .state import Group
 
 
 class FusedLion(FusedOptimizer):
-    """Lion (Chen et al., 2023): it moves each value by `lr`, against the sign of a blend of its
-    gradient and its one moment. The decay is decoupled. The keyword options are `FusedAdam`'s."""
+    """Lion (Chen et al., 2023), which keeps one moment for each parameter.
+
+    It moves each value by `lr`, against the sign of a blend of its gradient and that moment. The
+    sign of zero is zero, and the weight decay is decoupled. The keyword options are as in
+    `FusedAdam`.
+    """
 
     _operators = OPERATORS
 
@@ -29,7 +33,7 @@ class FusedLion(FusedOptimizer):
     ) -> None:
         require_not_negative(lr=lr, weight_decay=weight_decay)
         defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
-        self._settings(defaults)
+        self._settings(defaults)  # raises if they are invalid
         super().__init__(params, defaults)
         self._set_options(compensated, state_bits)
 

@@ -1,7 +1,7 @@
-"""One allocation for the state of many small CPU parameters, so that a step handles fewer tensors.
+"""One flat buffer for the state of many small CPU parameters, so that a step passes fewer tensors.
 
-Each parameter's state stays a dict of tensors, which are views of the pack. A pack is only ever a
-shortcut: once anything else is found in those dicts, steps take the general path.
+Each parameter's state stays a dict of tensors, which are views of the pack. The pack is only an
+optimization: once anything else is found in those dicts, steps take the general path.
 """
 
 from collections.abc import Mapping
@@ -34,11 +34,12 @@ class Pack:
         columns: Lists,
     ) -> None:
         """Copy `columns`, the operator's lists of state, and put views into `states`."""
-        rows = [row for row in columns[:-3] if row]
+        *all_moments, _, all_offsets, all_steps = columns
+        rows = [row for row in all_moments if row]
         moments = on_huge_pages(rows[0][0].new_empty(len(rows), sum(map(Tensor.numel, params))))
         torch.cat([t.detach().flatten() for row in rows for t in row], out=moments.view(-1))
-        offsets = torch.cat(columns[-2]) if columns[-2] else None
-        steps = torch.stack([step.reshape(()) for step in columns[-1]])
+        offsets = torch.cat(all_offsets) if all_offsets else None
+        steps = torch.stack([step.reshape(()) for step in all_steps])
         self.tensors = (moments, steps) if offsets is None else (moments, offsets, steps)
         # Detached, so that each view counts its own versions.
         unpacked = unpack(layout.rule, params, moments, offsets, steps)
@@ -71,21 +72,22 @@ class Pack:
 
 
 def make_pack(layout: StateLayout, states: Mapping[Tensor, State], group: Group) -> Pack | None:
-    """Move the group's state into a pack if that pays. Nobody else may hold the state yet."""
+    """Move the group's state into a pack, if that is faster. Nothing else may refer to it yet."""
     params = [param for param in group["params"] if states.get(param)]
-    if not _pays(params) or not _has_packed_kernel(layout.rule.name):
+    if not _is_worth_packing(params) or not _has_packed_kernel(layout.rule.name):
         return None
     keys = set(layout.keys_for(params[0], group))
     if any(states[param].keys() != keys for param in params):
         return None
     columns = layout.columns(states, params, group, {})
-    dtype = torch.uint8 if columns[-2] else params[0].dtype
-    if columns[-3] or not all(_fits(column, params, dtype) for column in columns[:-3] if column):
+    *moments, compensations, offsets, _ = columns
+    dtype = torch.uint8 if offsets else params[0].dtype
+    if compensations or not all(_fits(column, params, dtype) for column in moments if column):
         return None
     return Pack(layout, states, group, params, columns)
 
 
-def _pays(params: list[Tensor]) -> bool:
+def _is_worth_packing(params: list[Tensor]) -> bool:
     return (
         len(set(params)) == len(params) >= _FEWEST_TENSORS
         and params[0].dtype in FLOAT_TYPES

@@ -24,14 +24,14 @@ _NO_STATE: State = {}
 
 
 def check_state_bits(bits: int) -> bool:
-    """Whether they are 8."""
+    """Check the option, and return whether the moments have 8 bits."""
     if bits not in (8, 32):
         raise ValueError(f"state_bits must be 8, or 32 for floats, not {bits!r}")
     return bits == 8
 
 
 class StateLayout:
-    """The keys of a rule's state. 8-bit moments have their own, which torch would not misread."""
+    """The keys of a rule's state. 8-bit moments have their own, so torch cannot misread them."""
 
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
@@ -39,11 +39,12 @@ class StateLayout:
         self._codes = list(map(eight_bit.key_of, rule.moments))
 
     def all_keys(self, group: Group) -> list[str]:
-        """In the operator's order."""
+        """Every key that the state may have, in the order of the operator's arguments."""
         is_coded = check_state_bits(group.get(STATE_BITS, 32))
         return [*(self._codes if is_coded else self._floats), COMPENSATION, OFFSETS, "step"]
 
     def keys_for(self, param: Tensor, group: Group) -> list[str]:
+        """The keys that this parameter's state needs, under the group's options."""
         moments = (not moment.is_optional or group["amsgrad"] for moment in self.rule.moments)
         used = (*moments, _is_compensated(param, group), group.get(STATE_BITS) == 8, True)
         return list(compress(self.all_keys(group), used))
@@ -57,7 +58,7 @@ class StateLayout:
     ) -> list[list[Tensor]]:
         """The operator's lists of state, for parameters of one dtype.
 
-        State that does not exist yet is made in `additions`, so a refused step leaves none behind.
+        State that does not exist yet is made in `additions`, so a failed step leaves none behind.
         """
         keys = self.keys_for(params[0], group)
         rows = list(map(states.get, params, repeat(_NO_STATE)))
@@ -73,7 +74,7 @@ class StateLayout:
     def finish_loading(
         self, states: Mapping[Tensor, State], groups: list[Group], state_dict: StateDict
     ) -> None:
-        """Mend what torch's loading leaves: step counts on the host, and all else cast."""
+        """Correct torch's loading, which leaves step counts on the CPU and casts other state."""
         for group, saved_group in zip(groups, state_dict["param_groups"], strict=True):
             for param, index in zip(group["params"], saved_group["params"], strict=True):
                 if not (state := states.get(param)):
@@ -89,6 +90,7 @@ class StateLayout:
                     state[OFFSETS] = eight_bit.sharded_like(state[OFFSETS], param)
 
     def _completed(self, state: State, param: Tensor, keys: list[str], group: Group) -> State:
+        """A copy of `state` that has all of `keys`, with its moments converted if necessary."""
         own = self._codes if OFFSETS in state else self._floats
         required = {key for key, m in zip(own, self.rule.moments, strict=True) if not m.is_optional}
         if state and (missing := {"step", *required} - state.keys()):

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.tensors import is_dtensor
-from opdeck._utils.torch_internals import local_tensor
 from opdeck.ops.all_reduce import all_reduce_sum
 
-from .eight_bit import own_offsets
+from .eight_bit import local_of, own_offsets
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -19,7 +18,7 @@ Lists = list[list[Tensor]]
 
 
 def plain_tensors(lists: Lists) -> Lists:
-    """The operator's lists for parameters of one type and dtype: `lists` itself if it is plain."""
+    """The operator's lists as plain real tensors, or `lists` itself if they already are."""
     first = lists[0][0]
     if type(first) in (Tensor, torch.nn.Parameter) and not first.is_complex():
         return lists
@@ -49,11 +48,11 @@ def finish_step(lists: Lists, grad_scale: Tensor | None) -> None:
         return
     for param, grad in zip(lists[0], lists[1], strict=True):
         if grad.is_conj() or (is_dtensor(param) and not _placed_alike(grad, param)):
-            _local(grad).div_(grad_scale)
+            local_of(grad).div_(grad_scale)
 
 
-def add_shards(params: list[Tensor], squares: Tensor) -> None:
-    """Makes each row of squared norms that of the whole DTensor."""
+def all_reduce_norms(params: list[Tensor], squares: Tensor) -> None:
+    """Sum each parameter's row of squared norms over the ranks that shard that parameter."""
     by_group: dict[ProcessGroup, list[int]] = {}
     for index, param in enumerate(cast("list[DTensor]", params)):
         for dim, placement in enumerate(param.placements):
@@ -61,13 +60,6 @@ def add_shards(params: list[Tensor], squares: Tensor) -> None:
                 by_group.setdefault(param.device_mesh.get_group(dim), []).append(index)
     for group, rows in by_group.items():
         squares[rows] = all_reduce_sum(squares[rows], group)
-
-
-def _local(tensor: Tensor) -> Tensor:
-    if not is_dtensor(tensor):
-        return tensor
-    local = local_tensor(tensor)
-    return local.wait() if hasattr(local, "wait") else local  # a collective may be under way
 
 
 def _placed_alike(tensor: Tensor, param: "DTensor") -> bool:
@@ -86,7 +78,7 @@ def _shard_of_state(tensor: Tensor, param: "DTensor") -> Tensor:
             f"opdeck: a parameter is placed as {param.placements}, and its optimizer state as "
             f"{getattr(tensor, 'placements', 'a plain tensor')}: they must be placed alike"
         )
-    return _local(tensor)
+    return local_of(tensor)
 
 
 def _shard_of_grad(grad: Tensor, param: "DTensor") -> Tensor:
@@ -94,4 +86,4 @@ def _shard_of_grad(grad: Tensor, param: "DTensor") -> Tensor:
         raise RuntimeError("opdeck: the gradient of a DTensor parameter must be a DTensor")
     if not _placed_alike(grad, param):  # such as the partial sums of a sequence-parallel norm
         grad = grad.redistribute(param.device_mesh, param.placements)
-    return _local(grad)
+    return local_of(grad)

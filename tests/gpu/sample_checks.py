@@ -8,7 +8,7 @@ from gpu.rig import DEVICE, INTERPRETED, OPS, each_op
 from torch.overrides import TorchFunctionMode
 
 from opdeck._utils.tensors import tensors_in
-from opdeck.op_builder.selection.harness import check_refusals, copy_arguments, samples_of
+from opdeck.op_builder.selection.harness import check_bad_arguments, copy_arguments, samples_of
 
 SHARES = 4  # compiling takes most of a GPU's time, so workers split an op's samples
 
@@ -22,7 +22,7 @@ def samples_for(op, quick=False):
 @each_op
 def test_bad_arguments_are_refused_as_the_reference_refuses_them(rig, op):
     for sample in samples_for(op, quick=True):
-        check_refusals(OPS[op], rig.kernel(op), sample)
+        check_bad_arguments(OPS[op], rig.kernel(op), sample)
 
 
 @each_op

@@ -79,7 +79,7 @@ def test_an_old_library_never_stands_in_for_an_edited_header(shop, outside):
 def test_a_header_that_cannot_be_tracked_is_not_built(shop, outside):
     outside.parent.rename(folder := shop.root / "a\ttab")
     declare(shop, cxx_flags=(f"-I{folder}",))
-    assert set_aside(shop, "would go unseen") and shop.compilations == 0
+    assert set_aside(shop, "would go unnoticed") and shop.compilations == 0
 
 
 def test_a_new_header_that_hides_the_old_one(shop, outside):

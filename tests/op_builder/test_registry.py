@@ -8,7 +8,7 @@ import torch
 from support import run, run_python
 
 import opdeck
-from opdeck.op_builder import UnknownOpError, all_ops, create_op_builder, get_op_builder
+from opdeck.op_builder import Operator, UnknownOpError, all_ops, create_op_builder, get_op_builder
 
 
 def test_every_op_folder_is_listed():
@@ -31,6 +31,12 @@ def test_an_unknown_name_gets_the_nearest(name, nearest):
     for find in (get_op_builder, create_op_builder, opdeck.get_accelerator().create_op_builder):
         with pytest.raises(UnknownOpError, match=f"Did you mean {nearest}"):
             find(name)
+
+
+def test_an_operator_that_no_builder_lists_says_so():
+    stray = Operator("stray(Tensor x) -> Tensor", outputs=lambda x: x, reference=torch.clone)
+    with pytest.raises(RuntimeError, match="'stray' cannot be called until an OpBuilder lists it"):
+        stray(torch.ones(1))
 
 
 def test_a_broken_outside_op_is_reported_and_stops_nothing(tmp_path):

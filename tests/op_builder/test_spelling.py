@@ -43,7 +43,7 @@ def test_when_the_backend_is_chosen(settings, message):
         ({"technologies": ("c++",)}, "no technology. Did you mean 'cpp'"),
         ({"technologies": ("trition", "reference")}, "Did you mean 'triton'"),
         ({"technologies": ("cpp", "refrence")}, "Did you mean 'reference'"),
-        ({"technologies": (Cpp,)}, "no name or Technology instance"),
+        ({"technologies": (Cpp,)}, "neither a name nor a Technology instance"),
         ({"technologies": (technology(name="nova c"),)}, "NovaC needs a name"),
         ({"technologies": (technology(weight_packing="plane"),)}, "Did you mean 'planes'"),
         ({"technologies": (technology(sources={"nrom": ("a",)}),)}, "Did you mean 'norm'"),

@@ -15,7 +15,7 @@ from opdeck import ops
 from opdeck._migrations.table import PICKLED_NAMES
 from opdeck.op_builder import all_ops
 from opdeck.op_builder.checks import ArgumentError
-from opdeck.op_builder.selection.harness import copy_arguments, samples_of, spoiled_calls
+from opdeck.op_builder.selection.harness import copy_arguments, corrupted_calls, samples_of
 from opdeck.ops.all_reduce.layout import TIMED_OUT
 
 PACKAGE = Path(opdeck.__file__).parent
@@ -120,7 +120,7 @@ def test_no_op_has_a_gradient_or_an_error_type_of_its_own():
 def test_an_operator_refuses_only_with_an_argument_error(builder):
     refusals = 0
     for sample in {s.operator: s for s in samples_of(builder, quick=True)}.values():
-        for _, args in spoiled_calls(sample.args):
+        for _, args in corrupted_calls(sample.args):
             try:
                 builder.kernel_operators[sample.operator](*copy_arguments(args))
             except ArgumentError:

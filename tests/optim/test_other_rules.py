@@ -44,6 +44,15 @@ def test_adagrad_is_torchs(count):
     assert_close(ours.param_groups[0]["params"], theirs.param_groups[0]["params"])
 
 
+@each_width
+def test_adagrad_shares_its_state_beside_a_frozen_parameter(bits):
+    trained, frozen = torch.ones(3, requires_grad=True), torch.ones(3)
+    optimizer = FusedAdagrad([trained, frozen], state_bits=bits)
+    optimizer.share_memory()
+    shared = {key for key, tensor in optimizer.state[trained].items() if tensor.is_shared()}
+    assert shared == ({"sum"} if bits == 32 else {"sum_codes", "offsets"})
+
+
 def test_adagrad_takes_sparse_gradients():
     tables = [
         torch.nn.Embedding.from_pretrained(parameters()[2].detach(), False, sparse=True)

@@ -63,7 +63,7 @@ def test_a_loaded_library_that_is_built_again_stays_in_the_cache(tmp_path, temp,
         library.unlink()
     edited = Compiler(b"after")
     for _ in range(2):
-        assert build(tmp_path / "op", edited, suits=lambda found: b"after" in found) == library
+        assert build(tmp_path / "op", edited, accepts=lambda found: b"after" in found) == library
     assert edited.runs == 1 and not list(temp.iterdir())
 
 

@@ -1,9 +1,15 @@
-"""The build cache. Any state that a crash or another process leaves in it is safe to meet.
+"""The build cache. It stays valid whatever state a crash or another process leaves it in.
 
-A library is stored as `<op>-<variant>-<recipe>/<compiler>-<checksum>.so`, or under its
-technology's suffix. Its checksum is in its name, so one rename publishes both, and the lock only
-saves duplicate work. Beside it may lie records, `<compiler>-<checksum>.<hash>.json`, of the files
-that each build of it read.
+A library is stored as `<op>-<variant>-<recipe>/<compiler>-<checksum>.so`, or under its technology's
+suffix. Its checksum is in its name, so one rename publishes both, and a truncated library is
+rebuilt and never loaded. The lock only saves duplicate work: it is the operating system's, so it
+dies with a killed builder, and where locks do not work each process builds its own copy.
+
+Beside a plugin's library lie records, `<compiler>-<checksum>.<hash>.json`, with the checksums of
+the files that each build of it read. A warm load compares those files, and runs no compiler.
+
+If the cache cannot be written, the library is built in a temporary folder for this process. A build
+that goes unused for 30 days is deleted by the op's next build.
 """
 
 import atexit
@@ -28,20 +34,20 @@ _SCRATCH = "opdeck-build-"
 _LONGEST_PLAIN_ROOT = 100  # Windows takes paths of 260 characters, and ours add up to 160
 
 
-Suits = Callable[[Iterator[bytes]], bool]
+RecordFilter = Callable[[Iterator[bytes]], bool]
 Compile = Callable[[Path], bytes | None]  # writes a library there, and may return its record
 
 
 def cache_root() -> Path:
     if chosen := os.environ.get("OPDECK_CACHE_DIR", "").strip():
-        return _with_room_below(Path(chosen).expanduser().absolute())
+        return _allowing_long_paths(Path(chosen).expanduser().absolute())
     import platformdirs
 
-    return _with_room_below(platformdirs.user_cache_path("opdeck", appauthor=False))
+    return _allowing_long_paths(platformdirs.user_cache_path("opdeck", appauthor=False))
 
 
-def _with_room_below(root: Path) -> Path:
-    """Windows lifts its limit on a path's length for one that is spelled in its extended form."""
+def _allowing_long_paths(root: Path) -> Path:
+    """Windows lifts its limit on the length of a path that is spelled in its extended form."""
     if sys.platform != "win32" or len(str(root)) <= _LONGEST_PLAIN_ROOT:
         return root
     whole = os.path.abspath(root)
@@ -52,13 +58,16 @@ def _with_room_below(root: Path) -> Path:
 
 
 def find(
-    folder: Path, compiler: str = "*", suits: Suits = lambda records: True, suffix: str = ".so"
+    folder: Path,
+    compiler: str = "*",
+    accepts: RecordFilter = lambda records: True,
+    suffix: str = ".so",
 ) -> Path | None:
-    """An intact library in `folder` that `compiler` built, and whose records suit the caller."""
+    """An intact library in `folder` that `compiler` built, and whose records `accepts` accepts."""
     with tolerating(OSError):
         for path in sorted(folder.glob(f"{compiler}-*{suffix}")):
             with tolerating(OSError):
-                if suits(_records(path)) and _is_intact(path):
+                if accepts(_records(path)) and _is_intact(path):
                     return path
     return None
 
@@ -72,12 +81,12 @@ def build(
     folder: Path,
     compiler: str,
     compile_to: Compile,
-    suits: Suits = lambda records: True,
+    accepts: RecordFilter = lambda records: True,
     suffix: str = ".so",
 ) -> Path:
     """Put `compiler`'s library into `folder`, unless another process does so first."""
     with _lock(folder), contextlib.ExitStack() as cleanup:
-        if found := find(folder, compiler, suits, suffix):
+        if found := find(folder, compiler, accepts, suffix):
             return found
         scratch = _scratch_folder()
         cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
@@ -92,7 +101,7 @@ def build(
 
 
 def note_failure(folder: Path, compiler: str, message: str | None) -> None:
-    """Keep why the last build failed, for the report. None says that it did not."""
+    """Record why the last build failed, for the report. None clears the record."""
     note = folder / f"{compiler}.failure"
     with tolerating(OSError):
         if message is None:
@@ -116,7 +125,7 @@ def prune(op: str) -> None:
 
 
 def _scratch_folder() -> Path:
-    """It lies outside the cache, whose path a compiler may find too long."""
+    """A folder to compile in, outside the cache, whose path may be too long for a compiler."""
     if sys.platform == "win32":  # where a process cannot delete a library that it has loaded
         _drop_older(Path(tempfile.gettempdir()).glob(f"{_SCRATCH}*"), _DAY_SECONDS)
     return Path(tempfile.mkdtemp(prefix=_SCRATCH))

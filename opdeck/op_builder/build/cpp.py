@@ -46,7 +46,7 @@ class Cpp(Native):
 
     def find_compiler(self) -> Compiler:
         if folder := self._other_torch:
-            # These come first on the command line, so the torch that runs here is never read.
+            # These come first on the command line, so the host's own torch headers are never read.
             return find_zig(self.system, f"-I{folder / 'include'}", f"-L{folder / 'lib'}")
         return find_cxx()
 

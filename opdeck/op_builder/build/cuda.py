@@ -1,4 +1,8 @@
-"""The `cuda` technology: an op's CUDA C++ sources, built with nvcc."""
+"""The `cuda` technology: an op's CUDA C++ sources, built with nvcc.
+
+`TORCH_CUDA_ARCH_LIST` names the architectures, and defaults to those of the visible GPUs.
+`CUDA_HOME` names the toolkit, and nvcc's own `NVCC_CCBIN` its host compiler.
+"""
 
 import functools
 import os
@@ -77,7 +81,7 @@ def recipe(builder: Declaration, codes: Sequence[str]) -> Recipe:
 def compile_device_code(
     builder: Declaration, source: Path, code: str, ptx: Path, cubin: Path
 ) -> None:
-    """One source's kernels alone, for reading."""
+    """Compile one source's device code to PTX and to a cubin, for inspection."""
     nvcc = find_nvcc()
     folders = (*recipe(builder, [code]).build.include_dirs, *torch_include_dirs())
     flags = (*_CODE_FLAGS, *builder.nvcc_flags, *(f"-I{folder}" for folder in folders))

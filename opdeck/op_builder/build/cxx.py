@@ -19,13 +19,13 @@ from .zig import Zig, installed_zig
 
 _ADVICE = "install opdeck with its 'compiler' extra (pip install ziglang)"
 _ZIG_NAMES = {"zig", "ziglang", "python-zig"}
-# The newest of the standard library that the kernels use. More would turn away g++ 10.
+# The newest library feature that the kernels use. A stricter trial would reject g++ 10.
 _TRIAL = "#include <bit>\nunsigned four() { return std::bit_ceil(3u); }\n"
 
 
 def find_cxx() -> Compiler:
     # torch's headers and ours rule out MSVC, and MinGW's GCC spills AVX registers to a misaligned
-    # stack. So on Windows, whatever CXX and PATH name is passed over.
+    # stack. So on Windows, CXX and PATH are ignored.
     if HOST.is_windows:
         return find_zig(HOST)
     if chosen := os.environ.get("CXX", "").strip():
@@ -69,7 +69,7 @@ def _named(chosen: str) -> Compiler:
 
 @functools.cache
 def _fault_of(compiler: Compiler, identity: tuple[str, ...]) -> str | None:
-    """Why it cannot build a kernel, if so. Once it has built one, it is not tried again."""
+    """Why the compiler cannot build a kernel, or None. One with a cached build is not tried."""
     if _is_apples_stub(compiler.command[0]):
         return "Apple's command line tools are not installed"
     with tolerating(OSError):  # such as a cache in another user's home

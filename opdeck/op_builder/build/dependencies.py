@@ -25,7 +25,7 @@ _WORD = re.compile(r"(?:\\[ #]|\S)+", re.ASCII)
 
 class _File(NamedTuple):
     name: str
-    stamp: str  # while this holds, the file need not be read
+    stamp: str  # size and times: while these are unchanged, the file need not be read
     checksum: str  # empty if there is no such file
 
 
@@ -37,7 +37,7 @@ class Dependencies:
     @classmethod
     def of(cls, paths: Iterable[Path], package: Path, flags: Sequence[str]) -> "Dependencies":
         settings = _settings()
-        # A flag that names the folder goes on naming it when the package is copied.
+        # If a flag has the package's absolute path, a copy of the package still reads the original.
         is_movable = not any(str(package) in text for text in (*flags, *settings))
         files = []
         for path in paths:
@@ -59,7 +59,10 @@ class Dependencies:
         return self.settings == _settings() and not any(self._changes(package))
 
     def are_edited(self, package: Path) -> bool:
-        """Another machine may lack a build's headers, and has its own distribution's."""
+        """Whether a file exists and differs, for a binary that was built on another machine.
+
+        This machine may lack that build's headers, and has its own versions of the system's.
+        """
         present = filter(os.path.exists, self._changes(package))
         return any(not os.path.realpath(path).startswith(_DISTRIBUTION) for path in present)
 
@@ -71,7 +74,7 @@ class Dependencies:
 
 
 def read_with_headers(sources: Iterable[Path], include_dirs: Sequence[Path]) -> dict[Path, bytes]:
-    """The sources and the headers that they name outright, which takes no compiler."""
+    """Read the sources, and the headers that they `#include` by name, without a compiler."""
     contents: dict[Path, bytes] = {}
     pending = list(sources)
     while pending:
@@ -100,12 +103,14 @@ def included_by(compiler: Compiler, flags: Sequence[str], sources: Sequence[Path
                 found |= _prerequisites(os.fsdecode(rule.read_bytes()))
     for path in found:
         if not path.exists():  # a rule cannot spell every name, such as one with a tab
-            raise KernelError(f"an edit to {path} would go unseen: the compiler misspells its path")
+            raise KernelError(
+                f"an edit to {path} would go unnoticed: the compiler garbles its path"
+            )
     return found
 
 
-def rivals_of(headers: Iterable[Path], folders: Sequence[Path]) -> set[Path]:
-    """The places where a new file could be found instead of one of the headers."""
+def shadowing_paths(headers: Iterable[Path], folders: Sequence[Path]) -> set[Path]:
+    """The paths at which a new file would be included instead of one of the headers."""
     names = {h.relative_to(folder) for h in headers for folder in folders if folder in h.parents}
     return {folder / name for name in names for folder in folders}
 
@@ -125,7 +130,7 @@ def linked_by(flags: Sequence[str]) -> set[Path]:
 
 
 def _prerequisites(rule: str) -> set[Path]:
-    """Of a rule for make."""
+    """The files that a Makefile rule depends on, as the compiler's `-M` option writes it."""
     line = rule.replace("\r\n", "\n").replace("\\\n", " ").partition("\n")[0]
     words = _WORD.findall(line.partition(": ")[2])
     return {Path(re.sub(r"\\([ #])", r"\1", word).replace("$$", "$")) for word in words}

@@ -1,4 +1,4 @@
-"""Reports a failure as a kernel's, and lets a signal handler's exception through."""
+"""Turns an exception into a `KernelError`, unless a signal handler or a time limit raised it."""
 
 import contextlib
 import re

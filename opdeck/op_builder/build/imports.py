@@ -15,7 +15,7 @@ from opdeck._utils.errors import tolerating
 
 from .digest import digest
 
-# In a fingerprint, this keeps a verdict from outliving the process.
+# A fingerprint that includes this is valid for one process only.
 THIS_PROCESS = os.urandom(8).hex()
 _MOST_FILES = 200
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -29,10 +29,10 @@ _STATEMENT = re.compile(
 
 
 def fingerprint_with_imports(files: Iterable[Path], package: str) -> str:
-    """Of the modules of `package` in `files`, and of all that they import.
+    """A hash of the modules of `package` in `files`, and of all that they import.
 
-    Imports are followed through the project itself and through other code that can be edited. Of
-    an installed library, only the modules that are imported by name count.
+    Imports are followed through the project itself and through other code that can be edited. Of an
+    installed library, only the modules that are imported by name count.
     """
     project = ".".join(package.split(".")[: 2 if package.startswith("opdeck.") else 1])
     pending = [(path, package) for path in files]
@@ -53,11 +53,11 @@ def fingerprint_with_imports(files: Iterable[Path], package: str) -> str:
 
 
 def fingerprint_of_code(*definitions: object) -> str:
-    """Of the files that define these functions, classes or callable objects, with their imports."""
+    """A hash of the files that define these functions, classes or objects, and of their imports."""
     files: dict[Path, str] = {}
     for definition in definitions:
         if (found := file_defining(definition)) is None:
-            return THIS_PROCESS  # nothing shows when this code changes
+            return THIS_PROCESS  # there is no source file to hash
         module = inspect.getmodule(_unwrapped(definition))
         files[found] = getattr(module, "__package__", None) or ""
     return digest(*(fingerprint_with_imports([path], package) for path, package in files.items()))
@@ -94,7 +94,7 @@ def _imported_names(code: bytes, package: str) -> Iterator[str]:
 
 
 def _file_of(name: str) -> Path | None:
-    """None for the standard library's modules, and for what is not Python source."""
+    """The module's source file. None for the standard library, and for compiled modules."""
     top, *parts = name.split(".")
     if top in sys.stdlib_module_names:
         return None

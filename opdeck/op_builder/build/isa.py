@@ -36,7 +36,7 @@ LEVELS = {
     "x86_64": (_AVX512_BF16, _AVX512_VNNI, _AVX512, _AVX2_VNNI, _AVX2, _BASELINE),
     "aarch64": (_NEON_DOT, _BASELINE),
 }
-# What each level's flags switch on, in LLVM's words.
+# The LLVM target features that each level's flags enable.
 LLVM_FEATURES = {
     **{flag: (f"+{flag[2:]}",) for level in LEVELS["x86_64"] for flag in level.flags},
     "-march=armv8.2-a+dotprod": ("+v8.2a", "+dotprod"),
@@ -54,7 +54,7 @@ def all_levels(system: System = HOST) -> tuple[Level, ...]:
 
 
 def matrix_unit_dtypes() -> set[torch.dtype]:
-    """Those for which this processor has matrix units, which torch uses and no level of ours."""
+    """The dtypes for which this processor has matrix units, which only torch's kernels use."""
     return {dtype for feature, dtype in _MATRIX_UNITS.items() if feature in _host_features()}
 
 

@@ -13,7 +13,7 @@ from opdeck._utils.torch_internals import has_kernel, operators_with_kernel
 from opdeck.op_builder.contract.kernel import Kernel, KernelError
 from opdeck.op_builder.contract.technology import Build, Technology
 
-from .dependencies import folders_after, included_by, linked_by, read_with_headers, rivals_of
+from .dependencies import folders_after, included_by, linked_by, read_with_headers, shadowing_paths
 from .digest import digest
 from .failures import as_kernel_error
 from .toolchain import Compiler, torch_include_dirs, torch_library_dirs
@@ -53,13 +53,13 @@ class Native(Technology):
 
     def dependencies(self, build: Build) -> Iterable[Path]:
         """All that the compiler and the linker read, but for torch's stable headers."""
-        torchs, flags = set(torch_include_dirs()), self.compile_flags(build)
+        torch_dirs, flags = set(torch_include_dirs()), self.compile_flags(build)
         included = included_by(self.find_compiler(), self._with_includes(build), build.sources)
-        headers = {path for path in included if torchs.isdisjoint(path.parents)}
+        headers = {path for path in included if torch_dirs.isdisjoint(path.parents)}
         folders = [source.parent for source in build.sources]
         folders += [folder for folder in build.include_dirs if folder != INCLUDE_DIR]
         folders += folders_after("-I", flags) + folders_after("-isystem", flags)
-        return headers | rivals_of(headers, folders) | linked_by(self.link_flags(build))
+        return headers | shadowing_paths(headers, folders) | linked_by(self.link_flags(build))
 
     def compile(self, build: Build, output: Path) -> None:
         linking = [*(f"-L{path}" for path in torch_library_dirs()), *self.link_flags(build)]
@@ -69,8 +69,9 @@ class Native(Technology):
         )
 
     def operators(self, build: Build) -> Iterable[str]:
-        self.find_compiler().run(["--version"])  # one that does not start will give none
-        # Only the library knows its operators for certain. Until then, the sources' strings say.
+        self.find_compiler().run(["--version"])  # report a compiler that does not start
+        # Only the built library knows its operators for certain, so look for their names in the
+        # sources.
         code = b"".join(read_with_headers(build.sources, build.include_dirs).values())
         every = build.op.kernel_operators
         return [name for name in every if f'"{name}"'.encode() in code] or every
@@ -88,7 +89,7 @@ class Native(Technology):
                 raise KernelError("its kernels could not be registered with torch")
             return functools.partial(remove, handle)
 
-        # A namespace of its own lets this library be called, and checked, before it is chosen.
+        # A private namespace lets this library be called and checked before it is chosen.
         op = build.op
         namespace = f"_opdeck_{digest(op.qualified_name, str(binary))}"
         if namespace not in _namespaces:
@@ -103,7 +104,8 @@ class Native(Technology):
             for name, operator in op.kernel_operators.items()
             if has_kernel(f"{namespace}::{name}", self.dispatch_key)
         }
-        # Registering a library that another op shares would put that op's kernels in, unchecked.
+        # Registering a library that two ops share would also install the other's kernels,
+        # unchecked.
         is_shared = not op.is_built_in() and self._count_kernels(namespace) > len(functions)
         return Kernel(
             self.name, functions, register=None if is_shared else register, library=library

@@ -1,4 +1,12 @@
-"""Takes a technology's sources to a loaded kernel: prebuilt, cached or compiled now."""
+"""Takes a technology's sources to a loaded kernel: prebuilt, cached or compiled now.
+
+The cache key always includes the sources, the headers that they name and the file of a plugin's
+technology class, so a plugin cannot forget them.
+
+With no compiler, or with one that fails on an op that it has never built, any compiler's intact
+library for the same key is loaded, unless one of its recorded headers is here and differs. If an
+edited header no longer compiles, the op falls back to its next kernel and not to the old library.
+"""
 
 import contextlib
 import functools
@@ -38,18 +46,18 @@ def candidates(technology: Technology, builder: Declaration) -> list[Candidate]:
                 return []
             technology.probe()
     except KernelError as error:
-        refuse = functools.partial(_refuse, str(error))
-        return [Candidate(technology.name, refuse, refuse, refuse)]
+        unavailable = functools.partial(_raise_unavailable, str(error))
+        return [Candidate(technology.name, unavailable, unavailable, unavailable)]
     with as_kernel_error(f"{technology.name} has a bad setting", Exception):
         variants = technology.variants()
     recipes = [Recipe(technology, builder, variant) for variant in variants]
     for recipe in recipes[1:-1]:
-        recipe.between = (recipes[0], recipes[-1])
+        recipe.extremes = (recipes[0], recipes[-1])
     return [recipe.candidate() for recipe in recipes]
 
 
 def guarded(builder: Declaration, functions: Functions) -> Functions:
-    """The functions for the op's operators, under the rules for every call."""
+    """Wrap the functions of the op's operators with `Operator.guarded`, and drop any others."""
     operators = builder.kernel_operators
     return {
         name: op.guarded(functions[name]) for name, op in operators.items() if name in functions
@@ -68,9 +76,10 @@ class Recipe:
         folders += [builder.folder / name for name in builder.include_dirs]
         sources = map(Path, technology.sources_for(builder))
         self.build = Build(builder, variant, tuple(sources), tuple(folders))
-        self.between: tuple[Recipe, Recipe] | None = None  # the best variant and the plainest
+        # For a variant in the middle of the list: the best variant and the most basic.
+        self.extremes: tuple[Recipe, Recipe] | None = None
         self._is_compiled = type(technology).compile is not Technology.compile
-        # A plugin's code decides its binaries as much as its sources do, and changes apart from us.
+        # A plugin's Technology class affects its binaries as much as the sources do.
         self._plugin_classes = [
             kind
             for kind in type(technology).__mro__
@@ -86,9 +95,11 @@ class Recipe:
 
     @functools.cached_property
     def folder_name(self) -> str:
-        """Holds no path and no torch version, so a cache survives a move and an upgrade.
+        """The name of the build's folder in the cache, which hashes all that decides the binary.
 
-        Nor does it hold anything of the machine that builds, so a cross-built library is found.
+        The hash covers no path and no torch version, so a cache survives a move and an upgrade. It
+        covers nothing of the building machine either, so a cross-built library is found on its
+        target.
         """
         files = map(file_defining, self._plugin_classes)
         plugin = [path.read_bytes() if path else self.technology.name for path in files]
@@ -100,7 +111,7 @@ class Recipe:
 
     def build_into(self, root: Path) -> Path:
         def compile_to(output: Path) -> bytes | None:
-            read = None if self._is_ours else self._dependencies()
+            read = None if self._is_built_in else self._dependencies()
             self.technology.compile(self.build, output)
             if not output.is_file():
                 raise KernelError("the compiler wrote no binary")
@@ -151,8 +162,8 @@ class Recipe:
         return f" for {self.variant}" if self.variant else ""
 
     @property
-    def _is_ours(self) -> bool:
-        """Then the folder's name stands for all of the code."""
+    def _is_built_in(self) -> bool:
+        """Whether op and technology are both opdeck's, so that the key covers all their code."""
         return self.builder.is_built_in() and not self._plugin_classes
 
     @functools.cached_property
@@ -165,7 +176,7 @@ class Recipe:
 
     @functools.cached_property
     def _flags(self) -> Sequence[str]:
-        with as_kernel_error("its flags cannot be told", Exception):
+        with as_kernel_error("its flags() failed", Exception):
             return [str(flag) for flag in self.technology.flags(self.build)]
 
     def _compiler(self) -> str:
@@ -179,28 +190,31 @@ class Recipe:
 
     def _is_current(self, records: Iterator[bytes]) -> bool:
         folder = self.builder.folder
-        return self._is_ours or any(Dependencies.parse(r).are_unchanged(folder) for r in records)
+        return self._is_built_in or any(
+            Dependencies.parse(r).are_unchanged(folder) for r in records
+        )
 
     def _is_not_outdated(self, records: Iterator[bytes]) -> bool:
-        """The test for a binary from elsewhere, which cannot be built again here."""
+        """A looser test than `_is_current`, for a binary that cannot be rebuilt on this machine."""
         edits = [Dependencies.parse(record).are_edited(self.builder.folder) for record in records]
         return not edits or not all(edits)
 
     def _existing(self, any_compiler: bool = False) -> Path | None:
+        """An up-to-date prebuilt or cached binary, by this compiler unless `any_compiler`."""
         find = functools.partial(cache.find, suffix=self.technology.binary_suffix)
         shipped = self.builder.folder / PREBUILT / self.folder_name
-        if prebuilt := find(shipped, suits=self._is_not_outdated):
+        if prebuilt := find(shipped, accepts=self._is_not_outdated):
             return prebuilt
         folder = cache.cache_root() / self.folder_name
         try:
             compiler = self._compiler()
         except KernelError:
-            return find(folder, suits=self._is_not_outdated)
+            return find(folder, accepts=self._is_not_outdated)
         if not any_compiler:
             return find(folder, compiler, self._is_current)
         # If this compiler has built the op before, it is the headers that no longer compile.
         has_built = find(folder, compiler)
-        return find(folder, suits=self._is_current if has_built else self._is_not_outdated)
+        return find(folder, accepts=self._is_current if has_built else self._is_not_outdated)
 
     def _probe(self) -> Kernel:
         if not self._is_compiled:
@@ -209,8 +223,8 @@ class Recipe:
             with contextlib.suppress(KernelError):
                 return self.open(binary)
         if failure := cache.failure_in(cache.cache_root() / self.folder_name, self._compiler()):
-            return self._open_another(BrokenKernelError(f"when last tried, {failure}"))
-        with as_kernel_error("it will not build", Exception):
+            return self._open_other_compilers(BrokenKernelError(f"when last tried, {failure}"))
+        with as_kernel_error("it cannot be built", Exception):
             names = set(self.technology.operators(self.build))
         served = {name: op for name, op in self.builder.kernel_operators.items() if name in names}
         reason = f"it will be built{self._for_variant} on first use"
@@ -221,12 +235,14 @@ class Recipe:
             return self._open_uncompiled()
         if binary := self._existing():
             cache.mark_used(binary)
-            with contextlib.suppress(KernelError):  # say, built against a newer C library
+            with contextlib.suppress(
+                KernelError
+            ):  # it may have been built against a newer C library
                 return self.open(binary)
         try:
             binary = self._build()
         except KernelError as error:
-            return self._open_another(error)
+            return self._open_other_compilers(error)
         cache.prune(self.builder.NAME)
         try:
             return self.open(binary)
@@ -239,15 +255,15 @@ class Recipe:
         return self.build_into(cache.cache_root())
 
     def _error_of_every_variant(self) -> KernelError | None:
-        """A line that stops both the best variant and the plainest would stop those between."""
-        if not self.between:
+        """If the best and the most basic variant fail at the same line, so would those between."""
+        if not self.extremes:
             return None
-        best, plainest = self.between
+        best, most_basic = self.extremes
         if not (place := place_of_first_error(best._failure)):
             return None
         with contextlib.suppress(KernelError):
-            plainest._build()
-        return plainest._failure if place_of_first_error(plainest._failure) == place else None
+            most_basic._build()
+        return most_basic._failure if place_of_first_error(most_basic._failure) == place else None
 
     def _open_uncompiled(self) -> Kernel:
         try:
@@ -257,16 +273,17 @@ class Recipe:
                 raise
             raise BrokenKernelError(str(error)) from error
 
-    def _open_another(self, failure: KernelError) -> Kernel:
+    def _open_other_compilers(self, failure: KernelError) -> Kernel:
         if not (binary := self._existing(any_compiler=True)):
             raise failure
         try:
             return self.open(binary)
-        except KernelError as error:  # which is a fault only if it could have been built here
+        # this is a fault only if the kernel could have been built here
+        except KernelError as error:
             raise type(failure)(str(error)) from error
 
     def _fingerprint(self) -> str:
-        """Of the binary that was loaded, or else its compiler, and of any Python that runs."""
+        """A hash of the loaded binary, or else its compiler, and of any Python code that runs."""
         parts = [self.folder_name, self._binary.name if self._binary else self._compiler()]
         for source in self.build.sources:
             if source.suffix == ".py":
@@ -283,5 +300,5 @@ class Recipe:
         return ".".join([self.builder.package, *folders])
 
 
-def _refuse(reason: str) -> NoReturn:
+def _raise_unavailable(reason: str) -> NoReturn:
     raise KernelError(reason)

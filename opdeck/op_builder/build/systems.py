@@ -25,7 +25,7 @@ class System:
 
     @property
     def zig_target(self) -> str:
-        """Names the oldest release that torch's own wheels serve."""
+        """zig's target triple, with the oldest OS release that torch's own wheels support."""
         releases = {"linux": "linux-gnu.2.28", "darwin": "macos.11.0", "win32": "windows-gnu"}
         return f"{self.architecture}-{releases.get(self.platform, self.platform)}"
 

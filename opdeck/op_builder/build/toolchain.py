@@ -25,7 +25,7 @@ class Compiler:
 
     @property
     def identity(self) -> tuple[str, ...]:
-        """Changes when the compiler does. Reading it starts no process."""
+        """Strings that change when the compiler does. Computing them starts no process."""
         programs = (Path(found).resolve() for found in map(shutil.which, self.command) if found)
         stamps = (f"{path}:{path.stat().st_size}:{path.stat().st_mtime_ns}" for path in programs)
         return (*self.command[1:], *stamps)
@@ -60,7 +60,7 @@ class Compiler:
 
 
 def compiler_key(identity: Iterable[object]) -> str:
-    """What the names of a compiler's binaries begin with."""
+    """The prefix of the file names of a compiler's binaries."""
     return digest(*map(str, identity))[:12]
 
 
@@ -74,8 +74,10 @@ def torch_include_dirs() -> list[Path]:
 
 
 def torch_library_dirs() -> list[Path]:
-    condas = [Path(sys.prefix, "lib"), Path(sys.prefix, "Library", "lib")]
-    return [folder for folder in (Path(torch.__file__).parent / "lib", *condas) if folder.is_dir()]
+    conda_dirs = [Path(sys.prefix, "lib"), Path(sys.prefix, "Library", "lib")]
+    return [
+        folder for folder in (Path(torch.__file__).parent / "lib", *conda_dirs) if folder.is_dir()
+    ]
 
 
 def _wait(process: "subprocess.Popen[str]", progress: str) -> str:

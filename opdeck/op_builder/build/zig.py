@@ -40,7 +40,7 @@ class Zig(Compiler):
         # Without a target, zig builds for this very processor. It also adds debugging information.
         defaults = ("-target", self.system.zig_target, "-mcpu=baseline", "-s")
         words = [word for argument in arguments for word in _for_clang(str(argument))]
-        # Its own copy of each library would never be used again.
+        # zig's local cache would keep a second copy of each library, which nothing uses again.
         with tempfile.TemporaryDirectory(prefix="opdeck-", ignore_cleanup_errors=True) as scratch:
             caches = {"ZIG_LOCAL_CACHE_DIR": scratch, "ZIG_GLOBAL_CACHE_DIR": _runtime_cache()}
             return self._run(["c++", *defaults, *self._options, *words], progress, caches)
@@ -64,7 +64,10 @@ def _for_clang(argument: str) -> list[str]:
 
 
 def _runtime_cache() -> str:
-    """Where zig keeps the C++ library that it builds on first use. It must be writable."""
+    """Where zig keeps the C++ library that it builds on first use. It must be writable.
+
+    In a temporary folder, each process spends about two CPU-minutes on building it again.
+    """
     folder = Path(os.environ.get("ZIG_GLOBAL_CACHE_DIR") or cache_root() / "zig")
     with tolerating(OSError):
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,1 +1,1 @@
-"""What an op declares, and the rules for a call of any operator."""
+"""What an op declares, and the rules that hold for a call of any operator."""

@@ -1,8 +1,8 @@
-"""What an op's builder declares, which is all that the layers under `OpBuilder` see of it."""
+"""The declarative part of `OpBuilder`, which lower layers can import without a cycle."""
 
 import importlib
 import importlib.util
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
@@ -11,10 +11,8 @@ from typing import ClassVar
 import torch
 
 from .operator import Operator
-from .sample import Sample
+from .sample import Sample, Sampler
 from .target import Target, target_for
-
-Sampler = Callable[[torch.Generator, bool], Iterable[Sample]]
 
 DEFINED: dict[str, type["Declaration"]] = {}  # every op so far, by its qualified name
 
@@ -23,7 +21,7 @@ class Declaration:
     NAME: ClassVar[str]
     namespace: ClassVar[str] = "opdeck"
     operators: ClassVar[tuple[Operator, ...]] = ()
-    # Relative to the package, as are include_dirs. A mapping names each source's technology.
+    # `OpBuilder` documents these attributes.
     sources: ClassVar[Sequence[str] | Mapping[str, Sequence[str]]] = ()
     include_dirs: ClassVar[tuple[str, ...]] = ()
     cxx_flags: ClassVar[tuple[str, ...]] = ()
@@ -43,7 +41,7 @@ class Declaration:
 
     @property
     def target(self) -> Target:
-        """The device that this builder works for: the current accelerator's, unless given."""
+        """The device that this builder builds for: the one given, or the current accelerator's."""
         return self._target or target_for(None)
 
     @classmethod
@@ -52,7 +50,7 @@ class Declaration:
 
     @classmethod
     def kernel_module(cls, technology: str) -> str | None:
-        """The name of the module with the op's kernels in a Python technology, if it has one."""
+        """The import name of the op's `<technology>_kernel.py` or `<technology>/`, or `None`."""
         for name in (f"{cls.package}.{technology}_kernel", f"{cls.package}.{technology}"):
             spec = importlib.util.find_spec(name)
             if spec and spec.has_location:  # a folder of C++ sources would be a namespace package
@@ -61,6 +59,7 @@ class Declaration:
 
     @classmethod
     def samplers(cls) -> list[Sampler]:
+        """The functions that yield the op's samples: its operators' own, and that of samples.py."""
         found = [op.samples for op in cls.kernel_operators.values() if op.samples]
         if module := cls._samples_module():
             found.append(module.samples)
@@ -70,14 +69,14 @@ class Declaration:
         return found
 
     @classmethod
-    @cache  # so that a check's thread does not wait for a caller who is importing the package
+    @cache  # or a check's thread could deadlock with a caller that is importing the package
     def _samples_module(cls) -> ModuleType | None:
         name = f"{cls.package}.samples"
         return importlib.import_module(name) if importlib.util.find_spec(name) else None
 
     @classmethod
     def neighbouring_operators(cls) -> set[str]:
-        """Those of the package's other ops, which may share its samples.py."""
+        """The operators of the other ops in this package, which may share its samples.py."""
         ops = [op for op in list(DEFINED.values()) if op.package == cls.package]
         return {name for op in ops for name in op.kernel_operators} - set(cls.kernel_operators)
 

@@ -1,4 +1,15 @@
-"""Derives an operator's registrations with torch from its declaration."""
+"""Derives an operator's registrations with torch from its declaration.
+
+- The fake kernel comes from `outputs`, so tracing rejects the arguments that a real call would.
+- The gradient is registered on a second operator, `forward` or `<name>_with_gradient`, which is
+  called only when a gradient is needed. An autograd function triples the cost of a small call, even
+  one that needs no gradient.
+- An operator that mutates arguments gets `<name>_functional`, which writes into copies and returns
+  them, for `torch.func.functionalize` and lazy devices. `torch.compile` gets `<name>_in_place`
+  instead, from which it can remove the copies again.
+- The DTensor strategy is registered only when DTensor is imported, since that import takes longer
+  than all of opdeck's.
+"""
 
 import re
 import warnings
@@ -32,7 +43,7 @@ _libraries: dict[str, Library] = {}
 
 
 def define(operator: Operator, namespace: str, run: Function) -> None:
-    """`run` takes the calls of every device that has no native kernel."""
+    """Define the operator in torch. `run` takes the calls of every device with no native kernel."""
     library = _libraries.get(namespace) or Library(namespace, "FRAGMENT")
     _libraries[namespace] = library
 
@@ -45,22 +56,24 @@ def define(operator: Operator, namespace: str, run: Function) -> None:
         torch.library.register_fake(f"{namespace}::{name}", fake, lib=library)
         return operator_named(f"{namespace}::{name}")
 
-    if isinstance(operator, Composite):  # a kernel's route sees to aliasing, and it has none
-        operator.bind(overload := add("", partial(_on_any_device, run), operator.fake))
+    if isinstance(operator, Composite):
+        # `dispatch.run` restores aliasing on a lazy device, but a composite does not go through it.
+        overload = add("", partial(_on_any_device, run), operator.fake)
         library.impl(operator.name, _with_defaults(operator, run), "CPU")
     else:
-        operator.bind(overload := add("", run, operator.fake))
+        overload = add("", run, operator.fake)
+    operator.bind(overload)
     sharded = [overload]
     if operator.backward:
-        # An autograd function triples the cost of every small call, so a twin carries it.
         if operator.forward:
-            twin = operator.forward.overload
+            differentiable = operator.forward.overload
         else:
-            sharded.append(twin := add("_with_gradient", overload, operator.fake))
-        add_gradient(operator, twin, library)
+            differentiable = add("_with_gradient", overload, operator.fake)
+            sharded.append(differentiable)
+        add_gradient(operator, differentiable, library)
     if operator.writes and all(r.type.kind() == "TensorType" for r in overload._schema.returns):
         _add_functional_form(operator, add, library)
-    if operator.sharding:  # DTensor takes longer to import than all of opdeck, so rules wait
+    if operator.sharding:
         when_imported("torch.distributed.tensor", partial(_add_rule, operator.sharding, sharded))
 
 
@@ -89,7 +102,7 @@ def _add_rule(rule: Function, overloads: list[OpOverload]) -> None:
 
 
 def _add_functional_form(operator: Operator, add: Function, library: Library) -> None:
-    """Lazy devices and `torch.func.functionalize` get a twin that writes into copies."""
+    """Give lazy devices and `torch.func.functionalize` a variant that writes into copies."""
     overload, count = operator.overload, operator.result_count
     if any(result.alias_info for result in overload._schema.returns) or "." in operator.name:
         return
@@ -105,7 +118,9 @@ def _add_functional_form(operator: Operator, add: Function, library: Library) ->
         written = written_tensors(overload, args, kwargs)
         for tensor, value in zip(written, values[count:], strict=True):
             tensor.copy_(value)
-        return values[0] if count == 1 else tuple(values[:count]) or None
+        if count == 0:
+            return None
+        return values[0] if count == 1 else tuple(values[:count])
 
     inputs = re.sub(r"\(\w*!\)", "", operator.schema.rpartition("->")[0]).strip()
     signature = f"{inputs.removeprefix(operator.name)} -> Tensor[]"
@@ -113,7 +128,7 @@ def _add_functional_form(operator: Operator, add: Function, library: Library) ->
     functional = add("_functional", real, fake, signature)
     library.impl(operator.name, functionalized, "Functionalize")
 
-    # The compiler can take such copies out again, but only of an operator without that kernel.
+    # Inductor can remove such copies again, but only from an operator with no Functionalize kernel.
     in_place = add("_in_place", overload, operator.fake)
 
     def when_compiled(mode: Any, _: Any, *call: Any) -> Any:

@@ -22,7 +22,10 @@ class GradientError(RuntimeError):
 def gradients_of(
     operator: Operator, values: dict[str, Any], needs: set[str], grads: Sequence[Any]
 ) -> Mapping[str, Any]:
-    """What `backward` gives, with every name in `needs`. `values` are the attributes of `call`."""
+    """Call `backward`, and check that it returns a gradient for every name in `needs`.
+
+    `values` become the attributes of its `call` argument.
+    """
     assert operator.backward
     call = SimpleNamespace(**values, needs=needs)
     try:
@@ -35,27 +38,30 @@ def gradients_of(
         else:
             problem = unknown(error.name, "attribute of `call`", vars(call))
         raise GradientError(f"{operator.name}'s backward reads {problem}") from error
-    if not isinstance(found, dict) and not isinstance(found, Mapping):  # the first is far quicker
+    # the test for dict is far faster
+    if not isinstance(found, dict) and not isinstance(found, Mapping):
         kind = type(found).__name__
         raise GradientError(f"{operator.name}'s backward must return a dict by name, not a {kind}")
     if missing := needs - found.keys():
         problem = f"{operator.name}'s backward gives no gradient for {min(missing)!r}"
-        if strangers := [key for key in found if key not in operator.argument_types]:
-            stranger = unknown(strangers[0], "argument", operator.argument_types)
-            raise GradientError(f"{problem}, and one for {stranger}")
-        if all(grad is not None for grad in grads):  # or it may reach only an unused result
+        if misspelt := [key for key in found if key not in operator.argument_types]:
+            suggestion = unknown(misspelt[0], "argument", operator.argument_types)
+            raise GradientError(f"{problem}, and one for {suggestion}")
+        # Otherwise the argument may affect only a result that the loss does not use.
+        if all(grad is not None for grad in grads):
             raise GradientError(f"{problem}. If frozen, give None and detach it in `reference`")
         return {**dict.fromkeys(missing), **found}
     return found
 
 
-def add_gradient(operator: Operator, twin: OpOverload, library: Library) -> None:
+def add_gradient(operator: Operator, differentiable: OpOverload, library: Library) -> None:
+    """Register `backward` on `differentiable`, and build the autograd function for eager mode."""
     arguments = list(operator.argument_types)
     others = [name for name in arguments if name not in operator.savable]
     plain = (operator.forward or operator).overload
     names = arguments + (operator.forward or operator).result_names
     saves, count = operator.saved, operator.result_count
-    has_lists = "Tensor[]" in str(twin._schema)
+    has_lists = "Tensor[]" in str(differentiable._schema)
     checked_needs: set[tuple[bool, ...]] = set()
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -85,6 +91,7 @@ def add_gradient(operator: Operator, twin: OpOverload, library: Library) -> None
         flags = dict(zip(arguments, ctx.needs_input_grad, strict=False))
         needs = {n for n, flag in flags.items() if (any(flag) if type(flag) is list else flag)}
         kept = _regrouped(ctx.saved_tensors, ctx.lengths) if has_lists else ctx.saved_tensors
+        # Autograd expects one gradient for each argument, and a list for a list of tensors.
         given = {n: [None] * len(f) if type(f) is list else None for n, f in flags.items()}
         if tensors_in(grads):
             values = dict(zip(saves, kept, strict=True), **ctx.others)
@@ -94,13 +101,15 @@ def add_gradient(operator: Operator, twin: OpOverload, library: Library) -> None
                     given[name] = found[name]
         return tuple(given.values())
 
-    torch.library.register_autograd(twin, backward, setup_context=save, lib=library)
+    torch.library.register_autograd(differentiable, backward, setup_context=save, lib=library)
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(operator.name, (torch.autograd.Function,), methods)
-    # An autograd function does not look inside a list, so there the twin serves eagerly too.
-    operator.with_gradient = (twin if has_lists else function.apply, twin)
+    # An autograd function does not see tensors inside a list, so such an operator goes through the
+    # dispatcher in eager mode too.
+    operator.with_gradient = (differentiable if has_lists else function.apply, differentiable)
 
 
 def _regrouped(tensors: Sequence[Tensor], lengths: Sequence[int | None]) -> list[object]:
+    """Restore the lists that `save` flattened. A length of `None` stands for a single tensor."""
     rest = iter(tensors)
     return [next(rest) if n is None else [next(rest) for _ in range(n)] for n in lengths]

@@ -15,22 +15,27 @@ Outcome = Literal["passed", "wrong", "raised", "broken", "unchecked", "unavailab
 
 
 class KernelError(RuntimeError):
-    """A kernel cannot be built, loaded or trusted."""
+    """A kernel cannot be built or loaded, or a setting that selects kernels is invalid."""
 
 
 class BrokenKernelError(KernelError):
-    """Its toolchain is here, and yet it does not build or load."""
+    """The kernel's toolchain is installed, but the kernel does not build or load."""
 
 
 class KernelFallbackWarning(RuntimeWarning):
-    """An op runs on a slower kernel than the device's best."""
+    """An op falls back to a slower kernel than the device's best. Each cause is reported once."""
 
 
 class Verdict(NamedTuple):
-    """What came of trying one kernel for one operator. Only a kernel that has passed is run.
+    """The result of trying one kernel for one operator. Only a kernel that has passed is used.
 
-    "wrong" and "raised" come from the samples, and "broken" from building or loading. "unchecked"
-    means that the operator has no quick sample, and "unavailable" that the machine lacks something.
+    Attributes:
+        operator: The operator's name.
+        kernel: The kernel's name, such as `"cpp"`.
+        outcome: `"passed"`; `"wrong"` or `"raised"` on a sample; `"broken"` if it does not build or
+            load; `"unchecked"` if the operator has no quick sample; or `"unavailable"` if the
+            machine lacks something that it needs.
+        reason: Why it did not pass.
     """
 
     operator: str
@@ -40,18 +45,28 @@ class Verdict(NamedTuple):
 
     @property
     def is_fault(self) -> bool:
+        """Whether the kernel itself is at fault: it was wrong, raised or is broken."""
         return self.outcome in ("wrong", "raised", "broken")
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """One implementation of an op's operators.
+    """One implementation of an op's operators, as `OpBuilder.kernel` returns it.
 
-    `name` is the technology ("cpp", "triton", "reference") or the backend that brought it, and
-    `variant` the instruction set, if any. `set_aside` says why each better kernel was not taken.
-    `operators` names the kernel that runs each operator, since this one may lack some, and
-    `verdicts` has every kernel that was tried for each, best first. Only a native kernel has a
-    `library`, and a way to `register` it with torch's dispatcher.
+    To pass functions of your own to `check_kernel`, give only a name and the functions.
+
+    Attributes:
+        name: The technology (`"cpp"`, `"triton"`, `"reference"`), or the backend that supplied it.
+        functions: The function for each operator, by the operator's name.
+        variant: The instruction set or device that it was built for, if any.
+        reason: Why it was chosen.
+        set_aside: Why each better kernel was skipped.
+        operators: The name of the kernel that runs each operator. An operator that this kernel
+            lacks, or for which it failed its check, falls back to another.
+        register: For a native kernel, a function that registers it with torch's dispatcher under a
+            namespace, and returns the function that unregisters it.
+        library: For a native kernel, its shared library.
+        verdicts: A `Verdict` for every kernel that was tried for each operator, best first.
     """
 
     name: str

@@ -9,17 +9,23 @@ import torch
 
 @dataclass(frozen=True)
 class Sample:
-    """One call of an operator, on CPU tensors.
+    """One call of an operator, on CPU tensors, on which its kernels are checked.
 
-    By default each value of the results (the outputs, then the arguments written in place) must
-    match the reference run in float64, to one unit in its last place plus what fp32 may lose at
-    that value's own scale.
+    An op's `samples(generator, quick)` function yields these, and draws their values from
+    `generator`. By default each value of the results must match the reference in float64, within a
+    tolerance for rounding. The results are the outputs, followed by the arguments that are mutated.
 
-    - `oracle(*args)` gives the expected outputs instead. It may change its arguments.
-    - `exact` demands the reference's own results, bit for bit.
-    - `check(args, results)` makes further assertions.
-    - `atol` is added to the tolerance. A tensor is for the first result, to which it broadcasts.
-    - `outside_rtol` is a further share of each value's scale, for kernels other than opdeck's own.
+    Args:
+        operator: The operator's name.
+        args: All of its arguments.
+        label: The sample's name in an error message.
+        oracle: `oracle(*args)` returns the expected outputs, in place of the float64 reference. It
+            may mutate its arguments.
+        exact: Require the reference's own results, bit for bit.
+        check: `check(args, results)` makes further assertions.
+        atol: An absolute tolerance to add. A tensor applies to the first result only, and
+            broadcasts to it.
+        outside_rtol: A relative tolerance to add for kernels other than opdeck's own.
     """
 
     operator: str
@@ -32,11 +38,17 @@ class Sample:
     outside_rtol: float = 0.0
 
 
+Sampler = Callable[[torch.Generator, bool], Iterable[Sample]]  # an op's `samples` function
+
+
 class _HasSamples(Protocol):
-    def samplers(self) -> Sequence[Callable[[torch.Generator, bool], Iterable[Sample]]]: ...
+    def samplers(self) -> Sequence[Sampler]: ...
 
 
 def samples_of(builder: _HasSamples, quick: bool = False) -> Iterator[Sample]:
-    """An op's samples, with the same values and in the same order each time."""
+    """Yield the samples of a builder's op, with the same values and in the same order each time.
+
+    With `quick`, they are the few that a kernel must pass before its first use.
+    """
     for samples in builder.samplers():
-        yield from samples(torch.Generator().manual_seed(0), quick)  # the global one is the user's
+        yield from samples(torch.Generator().manual_seed(0), quick)  # leaves the global RNG alone

@@ -6,23 +6,32 @@ from typing import Any, Protocol
 
 from opdeck._utils.devices import target_resolvers
 
-# Where a target's kernels read several, it takes the first.
+# The layouts of quantized weights, in order of preference.
 WEIGHT_PACKINGS = ("tiles", "planes", "rows")
 
 
 class Named(Protocol):
-    """A `Technology`, which is defined over ops, and so cannot be imported under them."""
+    """A `Technology`. That class depends on this module, so it cannot be imported here."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class Target:
-    """A device type and the kinds of kernel it takes, best first: each a name or a `Technology`.
+    """What a builder needs to know about a device. An accelerator makes one for its builders.
 
-    `kernels` holds a backend's own kernels as `{op: {operator: function}}`; they are tried before
-    the technologies. `fingerprint` names the device model and driver, under which a kernel's check
-    against the reference is remembered. `weight_packing` is how it stores quantized weights.
+    Args:
+        name: The backend's name. The choice of kernels is cached under it, so give targets that
+            differ different names.
+        device_type: The torch device type of the tensors, such as `"cpu"`.
+        technologies: The kinds of kernel to try, best first. Each is a name such as `"cpp"` or
+            `"triton"`, or a `Technology`. The reference always comes last.
+        kernels: A backend's own kernels, as `{op: {operator: function}}`. They are tried first.
+        fingerprint: Returns text that identifies the device model and its driver. Kernels are
+            checked again when it changes.
+        is_capturing: Returns whether a graph is being captured, during which no check may run.
+        weight_packing: The layout of quantized weights: `"tiles"`, `"planes"` or `"rows"`. By
+            default it is the one that the target's kernels read.
     """
 
     name: str

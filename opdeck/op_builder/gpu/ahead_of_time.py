@@ -1,7 +1,8 @@
-"""Compiles an op's GPU kernels for a named architecture, with no GPU at hand.
+"""Compiles an op's GPU kernels for a named architecture, on a machine with no GPU.
 
 A Triton kernel is compiled as a real call would compile it: the op's own functions run on CPU
-tensors, and each launch stops after the compiler.
+tensors, and each launch stops after compiling. The calls are the op's quick samples, or those of
+`typical_calls()` if its Triton module has such a function.
 """
 
 import contextlib
@@ -137,7 +138,7 @@ def _typical_calls(builder: Declaration) -> Iterable[Sample]:
 def _compiling_only(
     architecture: Architecture,
 ) -> Iterator[dict[tuple[str, ...], "CompiledKernel"]]:
-    """Collects the kernels that would be launched. It holds for the whole process meanwhile."""
+    """Compile and collect the kernels that would be launched. This affects the whole process."""
     triton, target = require("triton", "cross-compile"), architecture.for_triton()
     kernels: dict[tuple[str, ...], CompiledKernel] = {}
 
@@ -159,9 +160,9 @@ def _compiling_only(
 
 @contextlib.contextmanager
 def launching_nothing(architecture: Architecture, *builders: Declaration) -> Iterator[list[str]]:
-    """Routes the ops' calls to their Triton kernels, which do all but hand over to the driver.
+    """Route the ops' calls to their Triton kernels, with a fake driver that launches nothing.
 
-    So results mean nothing. It gives the names of the programs that would have run.
+    The results are meaningless. It yields a list of the names of the kernels that would have run.
     """
     triton, launches = require("triton", "cross-compile"), []
     driver = _driver(architecture)
@@ -182,7 +183,8 @@ def launching_nothing(architecture: Architecture, *builders: Declaration) -> Ite
 
 
 def _driver(architecture: Architecture) -> SimpleNamespace:
-    target, device = architecture.for_triton(), object()  # Triton keeps devices' kernels apart
+    # Triton caches kernels by device, so a new one starts with an empty cache.
+    target, device = architecture.for_triton(), object()
     return SimpleNamespace(
         get_current_target=lambda: target,
         get_current_device=lambda: device,

@@ -25,7 +25,7 @@ class Resources:
 
 
 def nvidia_resources(ptx: str, cubin: Path) -> Resources:
-    """Of a file with several kernels, the most that any one uses."""
+    """For a file with several kernels, this gives the most that any one of them uses."""
     accesses: dict[str, Counter[int]] = {"ld": Counter(), "st": Counter()}
     for kind, lanes, bits in _PTX_ACCESS.findall(ptx):
         accesses[kind][int(lanes or 1) * int(bits)] += 1

@@ -1,7 +1,8 @@
-"""Repeats a GPU kernel's allocations and launches, for arguments of the same description.
+"""Records a GPU kernel function's allocations and launches, and replays them for similar calls.
 
-Checking arguments, choosing tiles and finding the compiled program take longer than a small launch,
-and come out the same each time.
+Checking arguments, choosing tiles and finding the compiled kernel take longer than a small launch.
+Their outcome depends only on the tensors' shapes, strides, dtypes, devices and alignment, and on
+the other arguments. So the first call is recorded as a Python function, its *plan*, under those.
 """
 
 import threading
@@ -26,9 +27,10 @@ _DESCRIPTIONS = {
 
 
 def planned(function: Function) -> CheckedOnce:
-    """Marks a kernel's function that reads no value, and works only by `launch` and `call_torch`.
+    """Decorate a kernel function that reads no tensor values, and only allocates and launches.
 
-    A call that also uses a tensor from elsewhere than its arguments and `allocate` runs in full.
+    It must do so through `allocate`, `launch` and `call_torch`. A call that uses any tensor besides
+    its arguments and the results of those gets no plan, and runs the function each time.
     """
     return CheckedOnce(function, _with_plans)
 
@@ -36,36 +38,36 @@ def planned(function: Function) -> CheckedOnce:
 def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """An empty tensor on the device of `like`."""
     tensor = like.new_empty(shape, dtype=dtype)
-    if draft := _current.draft:
-        draft.allocated(tensor)
+    if recording := _current.recording:
+        recording.allocated(tensor)
     return tensor
 
 
 def call_torch(function: Function, *args: Any) -> Any:
-    """A step that is made of torch's operators, and returns a new tensor or None."""
+    """Call, as a step of the plan, a function of torch operators that returns a tensor or None."""
 
     def step(*args: Any) -> Any:
         with without_autocast():
             return function(*args)
 
     result = step(*args)
-    if draft := _current.draft:
-        draft.launched(step, args, result)
+    if recording := _current.recording:
+        recording.launched(step, args, result)
     return result
 
 
 def note_launch(again: Callable[[], Function], args: tuple[Any, ...]) -> None:
-    """`again()` gives the function that repeats the launch on such arguments."""
-    if draft := _current.draft:
-        draft.launched(again(), args)
+    """Add a launch to the plan. `again()` returns the function that repeats it on new arguments."""
+    if recording := _current.recording:
+        recording.launched(again(), args)
 
 
 def _with_plans(checked: Function, unchecked: Function, kinds: Iterable[str]) -> Function:
     """`kinds` are the types in the operator's schema."""
     parts = [_DESCRIPTIONS.get(kind, "{0}").format(f"a{n}") for n, kind in enumerate(kinds)]
     # A tuner's choice depends on these two as well.
-    source = f"lambda {_parameters(len(parts))}: ({', '.join(parts)}, fixed(), id(group()))"
-    describe = eval(source, {"fixed": is_deterministic, "group": default_group})
+    source = f"lambda {_parameters(len(parts))}: ({', '.join(parts)}, deterministic(), id(group()))"
+    describe = eval(source, {"deterministic": is_deterministic, "group": default_group})
     plans: dict[Hashable, Function] = {}
 
     def call(*args: Any) -> Any:
@@ -75,22 +77,23 @@ def _with_plans(checked: Function, unchecked: Function, kinds: Iterable[str]) ->
             return checked(*args)
         if plan:
             return plan(*args)
-        outer, _current.draft = _current.draft, (draft := _Draft(args))
+        outer, recording = _current.recording, _Recording(args)
+        _current.recording = recording
         try:
             results = checked(*args)
         finally:
-            _current.draft = outer
-        if draft.launches and not draft.has_twins:
+            _current.recording = outer
+        if recording.launches and not recording.has_repeated_tensor:
             if len(plans) >= _MOST_PLANS:
                 plans.clear()
-            plans[description] = draft.finish(results) or unchecked
+            plans[description] = recording.finish(results) or unchecked
         return results
 
     return call
 
 
-class _Draft:
-    """A plan's source, in which each tensor and each other value has a name."""
+class _Recording:
+    """The source of a plan while it is recorded. Each tensor and constant gets a variable name."""
 
     def __init__(self, args: tuple[Any, ...]) -> None:
         named = [(f"a{n}", arg) for n, arg in enumerate(args)]
@@ -98,11 +101,12 @@ class _Draft:
         named += [(f"{name}[{i}]", item) for name, items in lists for i, item in enumerate(items)]
         self._held = [value for _, value in named if isinstance(value, Tensor)]
         self._names = {id(value): name for name, value in named if isinstance(value, Tensor)}
-        self.has_twins = len(self._names) < len(self._held)  # the next call's may be two tensors
+        # If one tensor is passed twice, the plan could not tell which argument a launch uses.
+        self.has_repeated_tensor = len(self._names) < len(self._held)
         self.launches = 0
         self._lines = [f"def plan({_parameters(len(args))}):"]
         self._scope: dict[str, Any] = {"empty": torch.empty}
-        self._is_whole = True
+        self._knows_every_tensor = True
 
     def allocated(self, tensor: Tensor) -> None:
         name = self._new_name(tensor)
@@ -119,7 +123,7 @@ class _Draft:
 
     def finish(self, results: Any) -> Function | None:
         self._lines.append(f"return {self._source(results)}")
-        if not self._is_whole:
+        if not self._knows_every_tensor:
             return None
         exec("\n    ".join(self._lines), self._scope)
         return self._scope["plan"]
@@ -130,12 +134,13 @@ class _Draft:
         return name
 
     def _source(self, value: Any) -> str:
-        is_record = hasattr(value, "_fields") and not tensors_in(value)  # it keeps its type
+        # A NamedTuple without tensors is a constant, so that it keeps its type.
+        is_record = hasattr(value, "_fields") and not tensors_in(value)
         if isinstance(value, (tuple, list)) and not is_record:
             return f"({''.join(f'{self._source(item)}, ' for item in value)})"
         if not isinstance(value, Tensor):
             return self._constant(value)
-        self._is_whole &= id(value) in self._names
+        self._knows_every_tensor &= id(value) in self._names
         return self._names.get(id(value), "")
 
     def _constant(self, value: Any) -> str:
@@ -148,7 +153,7 @@ def _parameters(count: int) -> str:
 
 
 class _Current(threading.local):
-    draft: _Draft | None = None
+    recording: _Recording | None = None
 
 
 _current = _Current()

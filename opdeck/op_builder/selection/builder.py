@@ -20,12 +20,21 @@ from . import choice, dispatch
 
 
 class Compatibility(int):
-    """A truth value with its reason. It is an int so that it compares and stores like a bool."""
+    """The answer of `OpBuilder.is_compatible`: true if `load()` can succeed.
+
+    It is an `int`, so that it compares and serializes like a bool.
+
+    Attributes:
+        reason: Why that kernel would be chosen, or why none can be.
+        kernel: The name of the kernel that `load()` would choose, or `None`.
+        operators: The name of the kernel that each operator would run on.
+        verdicts: The results of the kernels' checks, as far as they are known without running one.
+    """
 
     reason: str
     kernel: str | None
     operators: Mapping[str, str]
-    verdicts: tuple[Verdict, ...] = ()  # those that are known so far
+    verdicts: tuple[Verdict, ...] = ()
 
     def __new__(cls, ok: bool, reason: str = "", kernel: str | None = None) -> "Compatibility":
         self = super().__new__(cls, ok)
@@ -37,16 +46,43 @@ class Compatibility(int):
 
 
 class LoadedOp(SimpleNamespace):
-    """An op's public functions, with the `kernel` that runs them."""
+    """The result of `OpBuilder.load`. Its attributes are the op's public functions.
+
+    Attributes:
+        kernel: The `Kernel` that runs them.
+    """
 
     kernel: Kernel
 
 
 class OpBuilder(Declaration):
-    """Describes the op in the package where the subclass is defined.
+    """Declares an op, and builds or loads its kernels for a device.
 
-    Defining a subclass defines its `operators` in torch's dispatcher. Its `samples` module and its
-    Python kernels are found by name in the package.
+    Define a subclass in the op's package. That defines its operators in torch's dispatcher. The
+    package's `samples.py` and its Python kernels are found by name, and an op that has a kernel or
+    a `backward` must have samples. A package may hold several builders, which may share samples,
+    sources and a Triton module.
+
+    C++ is compiled as C++20 against libtorch's stable ABI. An edit to a source, to a static library
+    in `link_flags` or to any header but torch's rebuilds the kernel and checks it again. The
+    compiler lists the headers, so those found through a flag, a macro or `CPATH` count too.
+
+    Args:
+        target: The device to build for. The default is the current accelerator's.
+
+    Attributes:
+        NAME: The op's name in the registry.
+        namespace: The namespace of its operators in `torch.ops`. A plugin uses one of its own.
+        operators: Its `Operator` objects.
+        sources: Paths relative to the package. Each goes to the technology that takes its suffix. A
+            dict such as `{"cpp": (...), "sycl": (...)}` names the technologies instead.
+        include_dirs: Folders of headers, relative to the package.
+        cxx_flags: Further flags for the C++ compiler.
+        nvcc_flags: Further flags for nvcc.
+        link_flags: Further flags for the linker.
+        package: The import name of the op's package. This and the next two are set by opdeck.
+        folder: The package's folder.
+        schemas: The schema of each operator that a kernel can implement.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -74,6 +110,7 @@ class OpBuilder(Declaration):
         cls.schemas = tuple(operator.schema for operator in served)
         _require_samples(cls)
         DEFINED[cls.qualified_name] = cls
+        # An operator's `forward` must be defined before it.
         for operator in sorted(operators, key=lambda operator: operator.forward is not None):
             if isinstance(operator, Composite):
                 define(operator, cls.namespace, operator.run)
@@ -87,10 +124,14 @@ class OpBuilder(Declaration):
 
     @property
     def name(self) -> str:
+        """The op's `NAME`."""
         return self.NAME
 
     def is_compatible(self, verbose: bool = False) -> Compatibility:
-        """Whether `load()` can succeed, with the kernel it would take and why. Builds nothing."""
+        """Whether `load()` can succeed, which kernel it would choose, and why.
+
+        This builds nothing. `verbose` prints the reason to stderr.
+        """
         try:
             kernel = choice.predict(self)
             answer = Compatibility(True, kernel.reason, kernel.name)
@@ -102,11 +143,21 @@ class OpBuilder(Declaration):
         return answer
 
     def kernel(self) -> Kernel:
-        """Each operator's best kernel for the target, built and checked if it was not yet."""
+        """Choose the best kernel for each operator, building and checking it if necessary.
+
+        Falling back from a better kernel gives a `KernelFallbackWarning`.
+
+        Raises:
+            KernelError: A setting or a name in the backend is invalid, or `OPDECK_KERNELS=native`
+                is set and the op has no native kernel.
+        """
         return dispatch.activate(self)
 
     def load(self, verbose: bool = False) -> LoadedOp:
-        """The op's public functions, with their kernel ready."""
+        """Call `kernel()`, so that no later call waits for a build, and return the op's functions.
+
+        They are the names in the package's `__all__`. `verbose` prints the choice to stderr.
+        """
         kernel = self.kernel()
         if verbose:
             print(f"{self.NAME}: {kernel.name}, {kernel.reason}", file=sys.stderr)
@@ -125,7 +176,8 @@ def _require_samples(op: type[Declaration]) -> None:
     from .technologies import kernel_modules  # here, to keep `import opdeck` light
 
     brought = [f"a backward for {operator.name}" for operator in operators if operator.backward]
-    brought += ["sources"] if op.sources else []
+    if op.sources:
+        brought.append("sources")
     for path in kernel_modules(op):  # which may be for another op of the package
         source = path.read_text(encoding="utf-8", errors="replace")
         if op.kernel_operators.keys() & re.findall(r"\w+", source):
@@ -144,10 +196,35 @@ def _check_backward(op: type[Declaration], name: str, needs: set[str], like: Ten
 
 
 def check_kernel(builder: OpBuilder, kernel: Kernel | None = None, *, quick: bool = False) -> int:
-    """Run the op's samples on the builder's device, and return how many ran.
+    """Check a kernel against the reference on all of the op's samples, on the builder's device.
 
-    Raises `AssertionError` at the first wrong result or gradient, or bad argument that is not
-    refused as the reference refuses it. `quick` takes only what a kernel passes before first use.
+    It checks values, gradients, that nothing is written but what the schema marks, and that invalid
+    arguments raise the reference's errors. For a plugin's op it also gives each scalar a new value,
+    and warns of each argument that is never varied.
+
+    It also checks that the reference is portable to a lazy device, by running it on tensors without
+    values. A reference may not:
+
+    - read a value, or make a shape that depends on values. Use `where` or `masked_fill`, and shapes
+      for the worst case.
+    - `view` a tensor as another dtype, or use its pointer or storage.
+    - divide integer tensors, which XLA does in fp32. Use a shift, or `repeat_interleave`.
+    - shift right by a tensor, or mix dtypes in `where` or a shift.
+
+    Other differences show only on the device. XLA's `amax` and `maximum` may ignore a NaN, and it
+    shifts a negative number towards zero, clamps a bad index, and skips a rounding between two ops.
+
+    Args:
+        builder: The op's builder.
+        kernel: The kernel to check. The default is `builder.kernel()`, which is the reference if
+            the op's own kernel was skipped.
+        quick: Run only the checks that a kernel must pass before its first use.
+
+    Returns:
+        The number of samples that ran.
+
+    Raises:
+        AssertionError: At the first fault. The message shows the worst value and the call.
     """
     from .harness import check_samples  # here, to keep `import opdeck` light
 

@@ -1,6 +1,6 @@
-"""Chooses each operator's kernel for a target: the first that has it, loads and proves right.
+"""Chooses each operator's kernel: the first that implements it, loads and passes its check.
 
-The toolchains and the harness are imported by the first choice, to keep `import opdeck` light.
+The toolchains and the harness are imported at the first choice, to keep `import opdeck` fast.
 """
 
 import warnings
@@ -45,12 +45,12 @@ def select(builder: Declaration) -> tuple[Kernel, bool]:
             try:
                 _chosen[key] = _warn_once(builder, _choose(builder, verdicts.load_checked))
             except verdicts.CaptureInProgress as unchecked:
-                return _warn_once(builder, _join(builder, {}, [str(unchecked)])), False
+                return _warn_once(builder, _combine(builder, {}, [str(unchecked)])), False
         return _chosen[key], True
 
 
 def choose_unchecked(builder: Declaration) -> None:
-    """For a kernel that is timed without running."""
+    """Choose without checking, for a benchmark that times launches and runs no kernel."""
     _chosen[_key(builder)] = _choose(builder, lambda _, candidate: (candidate.load(), {}))
 
 
@@ -73,6 +73,7 @@ def _key(builder: Declaration) -> tuple[str, str, str]:
 
 
 def _needed(builder: Declaration) -> list[str]:
+    """The operators that need a kernel on the builder's device."""
     on_host = builder.target.device_type == "cpu"
     return [
         name
@@ -87,7 +88,7 @@ def _choose(builder: Declaration, obtain: Obtain) -> Kernel:
 
     check_names(builder)
     if _mode() == REFERENCE:
-        return _join(builder, {}, [])
+        return _combine(builder, {}, [])
     chosen: dict[str, Kernel] = {}
     trials: list[tuple[str, Verdict]] = []  # each under its candidate's label
     exhausted = set()  # technologies whose later variants have nothing to add
@@ -102,7 +103,9 @@ def _choose(builder: Declaration, obtain: Obtain) -> Kernel:
             failures = (Verdict(name, candidate.name, outcome, str(error)) for name in missing)
             trials += [(candidate.label, verdict) for verdict in failures]
             continue
-        trials = [(label, _excused(verdict, candidate.name)) for label, verdict in trials]
+        trials = [
+            (label, _downgrade_build_failure(verdict, candidate.name)) for label, verdict in trials
+        ]
         trials += [(candidate.label, verdict) for verdict in verdicts.values()]
         for name in kernel.functions:
             # Only a prediction lacks a verdict.
@@ -111,21 +114,24 @@ def _choose(builder: Declaration, obtain: Obtain) -> Kernel:
         # A backend's own kernels have no variant, and may share a name with its technology.
         if candidate.variant and not any(verdict.is_fault for verdict in verdicts.values()):
             exhausted.add(candidate.name)
-    joined = _join(builder, chosen, _causes(trials))
+    joined = _combine(builder, chosen, _causes(trials))
     return replace(joined, verdicts=tuple(verdict for _, verdict in trials))
 
 
-def _excused(verdict: Verdict, technology: str) -> Verdict:
-    """Once a plainer variant builds, one that did not is no fault: the compiler may predate it."""
+def _downgrade_build_failure(verdict: Verdict, technology: str) -> Verdict:
+    """A variant that did not build is not at fault if a more basic one does.
+
+    The compiler may be too old for its instruction set.
+    """
     if (verdict.kernel, verdict.outcome) == (technology, "broken"):
         return verdict._replace(outcome="unavailable")
     return verdict
 
 
 def _causes(trials: list[tuple[str, Verdict]]) -> list[str]:
-    """Each cause once, though a technology's variants may each put it in other words.
+    """Why kernels were skipped, with one line for a cause that several variants share.
 
-    The last variant's words stand: it is the plainest, so an old compiler knows its flags.
+    The last variant's message is kept: it has the most basic flags, which any compiler knows.
     """
     latest: dict[tuple[str, str, Outcome], tuple[str, str]] = {}
     for label, verdict in trials:
@@ -137,27 +143,30 @@ def _causes(trials: list[tuple[str, Verdict]]) -> list[str]:
     return list(dict.fromkeys(f"{label}: {reason}" for label, reason in latest.values()))
 
 
-def _join(builder: Declaration, chosen: dict[str, Kernel], set_aside: list[str]) -> Kernel:
-    """One kernel under the best one's name, made of each operator's own."""
+def _combine(builder: Declaration, chosen: dict[str, Kernel], set_aside: list[str]) -> Kernel:
+    """Combine the operators' kernels into one `Kernel`, which is named after the best of them."""
     from .technologies import reference_kernel
 
-    last = reference_kernel(builder)
+    fallback = reference = reference_kernel(builder)
     causes = set_aside or [f"the op has no other kernel for {builder.target.name}"]
     if _mode() == REFERENCE:
         causes = ["OPDECK_KERNELS=reference"]
     if _mode() == "native":
         why = _summarized(causes)
         if not chosen:
-            _refuse(f"op {builder.NAME!r}", why)
-        refusals = {n: partial(_refuse, f"operator {n!r}", why) for n in builder.kernel_operators}
-        last = Kernel(NO_KERNEL, refusals)
-    best = next(iter(chosen.values()), last)
-    kernels = {name: chosen.get(name, last) for name in (*_needed(builder), *chosen)}
+            _raise_no_native_kernel(f"op {builder.NAME!r}", why)
+        refusals = {
+            n: partial(_raise_no_native_kernel, f"operator {n!r}", why)
+            for n in builder.kernel_operators
+        }
+        fallback = Kernel(NO_KERNEL, refusals)
+    best = next(iter(chosen.values()), fallback)
+    kernels = {name: chosen.get(name, fallback) for name in (*_needed(builder), *chosen)}
     others = [f"{name} runs on {kernel}" for name, kernel in kernels.items() if kernel is not best]
-    spare = reference_kernel(builder).functions
+    functions = {name: kernel.functions[name] for name, kernel in kernels.items()}
     return replace(
         best,
-        functions={**spare, **{name: kernel.functions[name] for name, kernel in kernels.items()}},
+        functions={**reference.functions, **functions},
         operators={name: kernel.name for name, kernel in kernels.items()},
         reason=_summarized([best.reason, *others, *set_aside] if chosen else causes),
         set_aside=tuple(set_aside),
@@ -167,22 +176,22 @@ def _join(builder: Declaration, chosen: dict[str, Kernel], set_aside: list[str])
 
 
 def _summarized(parts: list[str]) -> str:
-    """One line made of each part's first, and then their further lines."""
+    """Join the first lines of the parts into one line, and put their other lines below it."""
     firsts, rests = zip(*(part.partition("\n")[::2] for part in parts), strict=True)
     return "\n".join(["; ".join(firsts), *filter(None, rests)])
 
 
-def _refuse(what: str, why: str, *args: Any) -> NoReturn:
+def _raise_no_native_kernel(what: str, why: str, *args: Any) -> NoReturn:
     raise KernelError(f"OPDECK_KERNELS=native, but {what} has no native kernel: {why}")
 
 
 def _warn_once(builder: Declaration, kernel: Kernel) -> Kernel:
-    """Once for each cause, however many ops it hits."""
+    """Warn of a fallback once for each cause, however many ops it affects."""
     if (causes := "\n".join(kernel.set_aside)) and causes not in _warned:
         _warned.add(causes)
         warnings.warn(
             f"opdeck runs op {builder.NAME!r} on its {kernel} kernel. "
-            f"`opdeck report` shows every op's kernel. Set aside:\n{causes}",
+            f"`opdeck report` shows every op's kernel. Skipped:\n{causes}",
             KernelFallbackWarning,
             stacklevel=2,
         )

@@ -31,7 +31,7 @@ def reset_kernels() -> None:
 
 
 def replayable_library(overload: OpOverload) -> CDLL | None:
-    """The C++ library to which this operator's CPU calls go, if a graph can hold its work."""
+    """The C++ library that runs this operator on the CPU, if a graph can record its work."""
     return _replayable.get(overload)
 
 
@@ -44,8 +44,8 @@ def kernels_in_use(builders: Iterable[Declaration]) -> dict[str, Kernel]:
 def activate(builder: Declaration) -> Kernel:
     """Choose the builder's kernel, and route calls to it if its target is the one in use."""
     target = builder.target
-    kernel, settled = choice.select(builder)
-    if settled and target.name == target_for(target.device_type).name:
+    kernel, is_final = choice.select(builder)
+    if is_final and target.name == target_for(target.device_type).name:
         key = (builder.qualified_name, target.device_type)
         with lock_for(("route", *key)):
             if _routes.get(key) is not kernel:
@@ -60,11 +60,12 @@ def activate(builder: Declaration) -> Kernel:
 
 def _note_replayable(builder: Declaration, kernel: Kernel) -> None:
     for operator in builder.kernel_operators.values():
-        is_held = operator.replayable and kernel.register
-        _replayable[operator.overload] = kernel.library if is_held else None
+        can_record = operator.replayable and kernel.register
+        _replayable[operator.overload] = kernel.library if can_record else None
 
 
 def run(builder: type[Declaration], operator: str, *args: Any) -> Any:
+    """The default kernel of every operator: find the device's kernel, and call it."""
     device = _HOST
     for arg in args:
         if isinstance(first := arg[0] if type(arg) is list and arg else arg, torch.Tensor):
@@ -83,7 +84,12 @@ def routed_kernel(builder: type[Declaration], device_type: str) -> Kernel:
 
 @constant_when_compiled
 def has_kernel(builder: type[Declaration], operator: str, device_type: str) -> bool:
-    """Whether the operator is more than its reference there, which is a chain of small calls."""
+    """Whether the operator runs on something other than its reference on that device.
+
+    A reference is a chain of small calls, each of which is a launch on a GPU. So layers and
+    optimizers ask this, and otherwise use torch's own fused operator. The references themselves
+    stay plain, since kernels are checked against them.
+    """
     kernel = _routes.get((builder.qualified_name, device_type))
     if kernel is None and device_type == "meta":  # nothing runs there
         return True
@@ -93,7 +99,7 @@ def has_kernel(builder: type[Declaration], operator: str, device_type: str) -> b
 
 @cache
 def _type_of(device: torch.device) -> str:
-    """torch makes this text anew at each asking."""
+    """`device.type` builds a new string at each access."""
     return device.type
 
 

@@ -1,4 +1,4 @@
-"""Chooses how a target stores quantized weights."""
+"""Chooses the layout in which a target stores quantized weights."""
 
 from opdeck._utils.names import unknown
 from opdeck.op_builder.contract.kernel import NO_KERNEL, REFERENCE
@@ -8,12 +8,12 @@ from opdeck.op_builder.contract.technology import Technology
 from .builder import OpBuilder
 from .technologies import own_technologies, technologies_of
 
-# The operator that multiplies each packing which needs a kernel. Any device can multiply rows.
+# The matmul operator for each packing that needs a kernel. "rows" needs none.
 _PRODUCTS = {"tiles": "quantized_linear", "planes": "planar_linear"}
 
 
 def weight_packing(linear: OpBuilder) -> str:
-    """The target's choice, or else what its kernels for the op that multiplies them read."""
+    """The packing that the target names, or else the one that its `linear` kernels read."""
     target = linear.target
     if chosen := target.weight_packing:
         if chosen not in WEIGHT_PACKINGS:
@@ -24,16 +24,16 @@ def weight_packing(linear: OpBuilder) -> str:
     if linear.NAME in target.kernels:
         read.add(Technology.weight_packing)
     for packing, product in _PRODUCTS.items():
-        # Files are converted on the host, which must not take a compiler.
+        # Converting a file on the CPU must not need a compiler, so no kernel is built there.
         if packing in read and (target.device_type == "cpu" or _has_kernel(linear, product)):
             return packing
     return "rows"
 
 
 def reads_compact(linear: OpBuilder) -> bool:
-    """Whether the kernel that multiplies the target's packing multiplies compact tiles too."""
-    target, released = linear.target, _PRODUCTS.get(weight_packing(linear))
-    if released is None:
+    """Whether the kernel for the target's packing also implements the matmul on compact tiles."""
+    target, product_operator = linear.target, _PRODUCTS.get(weight_packing(linear))
+    if product_operator is None:
         return False
     if target.device_type == "cpu" and linear.NAME not in target.kernels:
         serving = (each for each in technologies_of(target) if each.sources_for(linear))
@@ -41,9 +41,9 @@ def reads_compact(linear: OpBuilder) -> bool:
             return True
     kernels = linear.kernel().operators
     product = "compact_linear" if target.device_type == "cpu" else "compact_device_linear"
-    return kernels[product] == kernels.get(released, kernels[product])
+    return kernels[product] == kernels.get(product_operator, kernels[product])
 
 
 def _has_kernel(linear: OpBuilder, operator: str) -> bool:
-    """One that has loaded and passed its check. A compiler may be there, and still not work."""
+    """Whether a kernel has loaded and passed its check. An installed compiler may not work."""
     return linear.kernel().operators[operator] not in (REFERENCE, NO_KERNEL)

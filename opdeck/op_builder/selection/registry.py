@@ -1,7 +1,8 @@
-"""Gives the ops' builders by name."""
+"""Looks up the ops' builders by name."""
 
 from typing import cast
 
+from opdeck._utils.names import nearest
 from opdeck.op_builder.contract.target import Target
 
 from .builder import OpBuilder
@@ -9,35 +10,41 @@ from .discovery import discover
 
 
 class UnknownOpError(LookupError, ValueError):
-    """No builder has that name."""
+    """No op or builder has that name, or the plugin that provides it failed to import."""
 
 
 def all_ops(target: Target | None = None) -> dict[str, OpBuilder]:
-    """Every op's builder, by the op's name."""
+    """A builder for every op, by the op's name: opdeck's own, and those of installed plugins.
+
+    `target` is the device to build for. The default is the current accelerator's.
+    """
     return {name: builder(target) for name, builder in _discover()[0].items()}
 
 
 def get_op_builder(name: str) -> type[OpBuilder]:
-    """The builder class for an op's name ("norm") or a builder's ("NormBuilder")."""
+    """The builder class for an op's name, such as `"norm"`, or a class name, `"NormBuilder"`.
+
+    Raises:
+        UnknownOpError: There is no such op. The message suggests the nearest name.
+    """
     builders, broken = _discover()
     known = {**{builder.__name__: builder for builder in builders.values()}, **builders}
     if name in known:
         return known[name]
     if name in broken:
         raise UnknownOpError(f"op {name!r} cannot be loaded: {broken[name]}")
-    import difflib
-
-    nearest = difflib.get_close_matches(str(name), known, n=3, cutoff=0.5)
-    hint = f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+    closest = nearest(name, known, cutoff=0.5)
+    hint = f" Did you mean {closest!r}?" if closest else ""
     raise UnknownOpError(f"there is no op builder {name!r}.{hint} The ops: {', '.join(builders)}.")
 
 
 def create_op_builder(name: str, target: Target | None = None) -> OpBuilder:
+    """An instance of `get_op_builder(name)`, for `target` or else the current accelerator."""
     return get_op_builder(name)(target)
 
 
 def broken_ops() -> dict[str, str]:
-    """Why each outside op that could not be loaded was left out."""
+    """The reason for each plugin op that could not be loaded, by its entry point's name."""
     return dict(_discover()[1])
 
 

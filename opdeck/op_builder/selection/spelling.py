@@ -1,6 +1,6 @@
-"""Refuses the misspelt names in a backend or an op, which would leave a kernel unused.
+"""Rejects misspelt names in a backend or an op, which would silently leave a kernel unused.
 
-This runs when a kernel is chosen, since it may have to import every op.
+This runs when a kernel is chosen and not at start-up, since it may have to import every op.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -17,7 +17,7 @@ from opdeck.op_builder.contract.technology import Technology
 from .discovery import discover
 from .technologies import own_technologies, technologies_of
 
-# How like a known name another must be to count as its misspelling, and not as a name of its own.
+# The similarity to a known name, from 0 to 1, above which a name is taken for a misspelling of it.
 _ALIKE, _ALIKE_AS_A_MODULE = 0.75, 0.9
 
 
@@ -58,7 +58,7 @@ def _defined_ops() -> list[str]:
     return sorted({op.NAME for op in list(DEFINED.values())})
 
 
-def _refuse_strings(whose: str, *values: object) -> None:
+def _reject_strings(whose: str, *values: object) -> None:
     """`("a.cpp")` lacks its comma, and would be read letter by letter."""
     for value in values:
         if isinstance(value, str):
@@ -71,8 +71,10 @@ def _check_technologies(builder: Declaration) -> None:
         if isinstance(entry, Technology):
             _check_technology(entry)
         elif not isinstance(entry, str):
-            raise KernelError(f"{whose} hold {entry!r}, which is no name or Technology instance")
-        elif entry not in names and not _is_a_module(entry, builder):
+            raise KernelError(
+                f"{whose} hold {entry!r}, which is neither a name nor a Technology instance"
+            )
+        elif entry not in names and not _names_a_kernel_module(entry, builder):
             raise KernelError(
                 f"{whose} name {unknown(entry, 'technology', names)}, a Technology instance, or "
                 "the NAME of an op's NAME_kernel.py"
@@ -86,15 +88,15 @@ def _check_technology(technology: Technology) -> None:
     if technology.weight_packing not in (None, *WEIGHT_PACKINGS):
         problem = unknown(technology.weight_packing, "packing", WEIGHT_PACKINGS)
         raise KernelError(f"{kind}'s weight_packing is {problem}")
-    _refuse_strings(f"{kind}'s suffixes", technology.suffixes)
-    _refuse_strings(f"{kind}'s include_dirs", technology.include_dirs)
+    _reject_strings(f"{kind}'s suffixes", technology.suffixes)
+    _reject_strings(f"{kind}'s include_dirs", technology.include_dirs)
     if not isinstance(technology.sources, Mapping):
         raise KernelError(f"{kind}'s sources must be a dict of tuples by op name")
-    _refuse_strings(f"{kind}'s sources for an op", *technology.sources.values())
+    _reject_strings(f"{kind}'s sources for an op", *technology.sources.values())
     _check_op_names(f"{kind}'s sources", technology.sources)
 
 
-def _is_a_module(technology: str, builder: Declaration) -> bool:
+def _names_a_kernel_module(technology: str, builder: Declaration) -> bool:
     if not technology.isidentifier():
         return False
     if builder.kernel_module(technology):
@@ -106,32 +108,32 @@ def _is_a_module(technology: str, builder: Declaration) -> bool:
 def _check_sources(builder: Declaration, technologies: list[Technology]) -> None:
     """An op may have sources for a plugin that is not here, so only near misses are refused."""
     groups = builder.sources.values() if isinstance(builder.sources, Mapping) else [builder.sources]
-    _refuse_strings(f"the sources of op {builder.NAME!r}", *groups)
-    idle = []
+    _reject_strings(f"the sources of op {builder.NAME!r}", *groups)
+    unused = []
     for technology in technologies:
         with tolerating(Exception):  # a plugin's failure is reported with its kernel
             if not technology.sources_for(builder):
-                idle.append(technology)
+                unused.append(technology)
     if isinstance(builder.sources, Mapping):
         names = [technology.name for technology in technologies]
         for name in builder.sources.keys() - names:
-            if not name.isidentifier() or nearest(name, (t.name for t in idle), _ALIKE):
+            if not name.isidentifier() or nearest(name, (t.name for t in unused), _ALIKE):
                 problem = unknown(name, "technology", dict.fromkeys(names))
                 raise KernelError(f"op {builder.NAME!r} has sources for {problem}")
     else:
         taken = tuple(suffix for technology in technologies for suffix in technology.suffixes)
-        usual = [technology.suffixes[0] for technology in idle if technology.suffixes]
-        strays = [Path(source) for source in builder.sources if not source.endswith(taken)]
-        _refuse_near(builder, {path.suffix: path.name for path in strays}, usual, _ALIKE)
-    modules = [f"{t.name}_kernel" for t in idle if isinstance(t, PythonModule)]
+        usual = [technology.suffixes[0] for technology in unused if technology.suffixes]
+        unclaimed = [Path(source) for source in builder.sources if not source.endswith(taken)]
+        _reject_near_misses(builder, {path.suffix: path.name for path in unclaimed}, usual, _ALIKE)
+    modules = [f"{t.name}_kernel" for t in unused if isinstance(t, PythonModule)]
     files = {path.stem: path.name for path in builder.folder.glob("*.py")}
-    _refuse_near(builder, files, modules, _ALIKE_AS_A_MODULE)
+    _reject_near_misses(builder, files, modules, _ALIKE_AS_A_MODULE)
 
 
-def _refuse_near(
+def _reject_near_misses(
     builder: Declaration, files: Mapping[str, str], known: Iterable[str], cutoff: float
 ) -> None:
-    """`files` has each file's name under the part of it that is compared."""
+    """`files` maps the part of each file name that is compared with `known` to the whole name."""
     for part, name in files.items():
         if meant := nearest(part, known, cutoff):
             raise KernelError(

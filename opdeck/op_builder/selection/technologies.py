@@ -20,7 +20,7 @@ from opdeck.op_builder.contract.technology import Technology
 
 @functools.cache
 def own_technologies() -> Mapping[str, type[Technology]]:
-    """Those that `build/` defines, which a backend may list by name."""
+    """opdeck's own technologies, which a backend may list by name. `build/` defines them."""
     found = {}
     for module in pkgutil.iter_modules(build.__path__, f"{build.__name__}."):
         for value in vars(importlib.import_module(module.name)).values():
@@ -31,7 +31,7 @@ def own_technologies() -> Mapping[str, type[Technology]]:
 
 
 def technologies_of(target: Target) -> list[Technology]:
-    """Those that stand before the reference. Any name but opdeck's own is a Python module's."""
+    """The target's technologies up to the reference. An unknown name means a Python module."""
     found = []
     for entry in takewhile(lambda entry: entry != REFERENCE, target.technologies):
         if isinstance(entry, Technology):
@@ -50,7 +50,7 @@ def kernel_modules(op: type[Declaration]) -> list[Path]:
 
 
 def candidates(builder: Declaration) -> list[Candidate]:
-    """Every kernel that stands before the reference."""
+    """Every kernel to try before falling back to the reference, best first."""
     own = builder.target.kernels.get(builder.NAME)
     found = [_backend_candidate(builder, own)] if own else []
     for technology in technologies_of(builder.target):
@@ -79,5 +79,5 @@ def _backend_candidate(builder: Declaration, functions: Functions) -> Candidate:
 def _source(function: object) -> str:
     if (name := getattr(function, "__qualname__", None)) and file_defining(function):
         return f"{name}:{fingerprint_of_code(function)}"
-    # Nothing shows when this code changes, so its verdict holds for this process only.
+    # This code has no source file to hash, so its verdict is valid for this process only.
     return f"{THIS_PROCESS}:{id(function)}"

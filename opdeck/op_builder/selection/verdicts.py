@@ -1,4 +1,12 @@
-"""Checks a kernel against the reference the first time it is loaded, and remembers the result."""
+"""Checks a kernel against the reference the first time it is loaded, and caches the result.
+
+Each operator's `Verdict` is cached under a hash of the kernel's code, the Python modules that it
+imports, its compiler, the samples, the reference, the harness, the device and the driver.
+
+The check runs on a thread of its own with its own generator, so it neither depends on the caller's
+autocast, dispatch modes and RNG state nor changes them. It never runs during a graph capture: an op
+that is first called there is captured as its reference, with a warning.
+"""
 
 import json
 from dataclasses import replace
@@ -33,8 +41,8 @@ def load_checked(builder: Declaration, candidate: Candidate) -> tuple[Kernel, Ve
     if not builder.samplers():
         return kernel, _all_unchecked(kernel)
     path = _path(builder, candidate)
-    # One that raised was perhaps out of memory, so each process gives it another try.
-    verdicts = {n: v for n, v in _recall(path, kernel).items() if v.outcome != "raised"}
+    # A kernel that raised may have run out of memory, so each process tries it again.
+    verdicts = {n: v for n, v in _read_verdicts(path, kernel).items() if v.outcome != "raised"}
     if not (pending := [name for name in kernel.functions if name not in verdicts]):
         return kernel, verdicts
     if builder.target.is_capturing():
@@ -56,7 +64,7 @@ def predict(builder: Declaration, candidate: Candidate) -> tuple[Kernel, Verdict
     kernel = candidate.probe()
     if not builder.samplers():
         return kernel, _all_unchecked(kernel)
-    return kernel, _recall(_path(builder, candidate), kernel)
+    return kernel, _read_verdicts(_path(builder, candidate), kernel)
 
 
 def _all_unchecked(kernel: Kernel) -> Verdicts:
@@ -70,37 +78,40 @@ def _check(builder: Declaration, kernel: Kernel, operators: list[str]) -> Verdic
     module = None if device_type == "cpu" else getattr(torch, device_type, None)
     index = module.current_device() if module and hasattr(module, "set_device") else None
 
-    def judge(name: str) -> tuple[Outcome, str]:
+    def check_operator(name: str) -> tuple[Outcome, str]:
         try:
-            if module and index is not None:  # a thread starts on device 0: another rank's
+            # a new thread starts on device 0, which may be another rank's
+            if module and index is not None:
                 module.set_device(index)
             alone = replace(kernel, functions={name: kernel.functions[name]})
             if check_samples(builder, alone, quick=True) == 0:
                 return "unchecked", f"{name} has no quick sample to check it on"
         except AssertionError as error:
             return "wrong", f"it disagrees with the reference: {error}"
-        except BaseException as error:  # even SystemExit would end this thread unseen
+        except BaseException as error:  # even SystemExit would end this thread silently
             return "raised", f"it failed on a sample: {error!r}"
         return "passed", ""
 
     def run() -> None:
         for name in operators:
-            verdicts[name] = Verdict(name, kernel.name, *judge(name))
+            verdicts[name] = Verdict(name, kernel.name, *check_operator(name))
 
     run_in_new_thread(run)
     return verdicts
 
 
 def _path(builder: Declaration, candidate: Candidate) -> Path:
-    """It changes with the kernel, the device, and all that judges it."""
+    """The verdicts' file, whose name changes with the kernel, the device and the checking code."""
     target = builder.target
     if builder.is_built_in():
-        judges = _fingerprint_of_ops(builder.folder.parent)
+        checkers = _fingerprint_of_ops(builder.folder.parent)
     else:
-        judges = fingerprint_with_imports(sorted(builder.folder.glob("[!.]*.py")), builder.package)
+        checkers = fingerprint_with_imports(
+            sorted(builder.folder.glob("[!.]*.py")), builder.package
+        )
     device = (target.device_type, target.fingerprint())
     key = digest(
-        candidate.label, candidate.fingerprint(), *device, judges, _fingerprint_of_harness()
+        candidate.label, candidate.fingerprint(), *device, checkers, _fingerprint_of_harness()
     )
     return cache_root() / "verdicts" / f"{builder.NAME}-{key}"
 
@@ -114,12 +125,12 @@ def _fingerprint_of_ops(folder: Path) -> str:
 
 @cache
 def _fingerprint_of_harness() -> str:
-    """A verdict must not outlive the harness that gave it: the next may be stricter."""
+    """A newer harness may be stricter, so it must not reuse an older one's verdicts."""
     files = [*_FOLDER.glob("harness/[!.]*.py"), *_FOLDER.parent.glob("contract/[!.]*.py")]
     return digest(*(path.read_bytes() for path in sorted(files)))
 
 
-def _recall(path: Path, kernel: Kernel) -> Verdicts:
+def _read_verdicts(path: Path, kernel: Kernel) -> Verdicts:
     with tolerating(OSError, ValueError, TypeError, AttributeError):
         stored = json.loads(path.read_bytes())
         found = (Verdict(name, kernel.name, *verdict) for name, verdict in stored.items())

@@ -1,1 +1,1 @@
-"""What several ops share. It is no op itself, and nor is any folder with an underscore."""
+"""Code that several ops share. A folder whose name starts with an underscore is not an op."""

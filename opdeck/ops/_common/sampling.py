@@ -25,7 +25,7 @@ def scaled_rows(
     dtype: torch.dtype,
     scales: Sequence[float] = ROW_SCALES,
 ) -> torch.Tensor:
-    """Normal values, in rows that take each of the scales in turn."""
+    """Normally distributed values, in rows that cycle through the scales."""
     rows = torch.Size(shape[:-1])
     factors = torch.tensor(scales, dtype=torch.float32)[torch.arange(rows.numel()) % len(scales)]
     return (normal(generator, *shape, dtype=torch.float32) * factors.view(*rows, 1)).to(dtype)
@@ -37,7 +37,7 @@ def with_gaps(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def strided(sample: Sample) -> Sample:
-    """The same call with gaps in every tensor."""
+    """The same call, with no tensor contiguous."""
     args = tree_map_only(torch.Tensor, with_gaps, sample.args)
     return replace(sample, args=args, label=f"{sample.label}, strided")
 

@@ -1,6 +1,6 @@
-"""Whether Triton's `dot` reaches the current card's tensor cores, which its compiler is asked.
+"""Whether Triton's `dot` uses the current GPU's tensor cores, found by compiling a small kernel.
 
-On a T4 it does not, though the vendor's own product does.
+On a T4 it does not, although cuBLAS does.
 """
 # mypy: allow-untyped-defs
 
@@ -18,7 +18,7 @@ def has_tensor_cores() -> bool:
     target = triton.runtime.driver.active.get_current_target()
     if (key := repr(target)) not in _answers:
         source = triton.compiler.ASTSource(_square, {"matrix": "*fp16"})
-        # That is its name for every vendor's layout of such a product.
+        # Triton's IR uses this name for the tensor-core layout of every vendor.
         _answers[key] = "#mma" in triton.compile(source, target).asm["ttgir"]
     return _answers[key]
 

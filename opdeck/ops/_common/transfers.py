@@ -1,4 +1,4 @@
-"""Gives a device some of the host's integers without waiting for it."""
+"""Copies a few integers from the host to a device, without synchronizing."""
 
 from collections.abc import Sequence
 

@@ -49,12 +49,12 @@ def power_of_two(at_least: int) -> int:
 
 
 def size_class(size: int, classes: tuple[int, ...]) -> int:
-    """The first of these sizes that holds it, or else the last."""
+    """The first of the classes that is at least `size`, or else the last."""
     return classes[min(bisect_left(classes, size), len(classes) - 1)]
 
 
 def warps_for(tile: int) -> int:
-    """16 values a thread, or 8 in AMD's wider warps: 16 bytes of halves in either."""
+    """Gives a thread 16 values, or 8 in AMD's wider warps: at least 16 bytes of a 16-bit dtype."""
     return min(max(tile // 512, 1), 16)
 
 
@@ -66,8 +66,8 @@ def processor_count(device: torch.device) -> int:
 
 
 def is_capturing(device: torch.device) -> bool:
-    ask = getattr(torch.get_device_module(device.type), "is_current_stream_capturing", None)
-    return ask is not None and ask()
+    query = getattr(torch.get_device_module(device.type), "is_current_stream_capturing", None)
+    return query is not None and query()
 
 
 def launch(
@@ -78,12 +78,12 @@ def launch(
         return
     options.setdefault("enable_fp_fusion", True)  # Triton's default differs between releases
 
-    def in_full(*args: Any) -> Any:
+    def through_jit(*args: Any) -> Any:
         return kernel[(programs,)](*args, **options)
 
-    compiled = _on(device, in_full)(*args)
+    compiled = _on(device, through_jit)(*args)
     is_compiled = isinstance(compiled, CompiledKernel)
-    note_launch(lambda: _on(device, compiled[programs, 1, 1] if is_compiled else in_full), args)
+    note_launch(lambda: _on(device, compiled[programs, 1, 1] if is_compiled else through_jit), args)
 
 
 def _on(device: torch.device, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -102,7 +102,7 @@ def _on(device: torch.device, function: Callable[..., Any]) -> Callable[..., Any
 
 @triton.jit
 def program():
-    """This program's number, in 64 bits, so that every offset made from it is too."""
+    """This program's ID in 64 bits, so that offsets that are computed from it cannot overflow."""
     return tl.program_id(0).to(tl.int64)
 
 
@@ -127,7 +127,7 @@ def narrow(values, dtype: tl.constexpr):
 
 @triton.jit
 def operand(values, dtype: tl.constexpr):
-    """As `tl.dot` takes values that are rounded to `dtype`."""
+    """The values rounded to `dtype`, in a form that `tl.dot` takes, also in the interpreter."""
     if INTERPRETED:
         return widen(narrow(widen(values), dtype))
     else:

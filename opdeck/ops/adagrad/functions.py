@@ -24,7 +24,11 @@ def adagrad_(
     grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
 ) -> None:
-    """One step of `torch.optim.Adagrad`, under `adam_`'s rules."""
+    """One Adagrad step in place, for lists of tensors on one device.
+
+    `sums` are the sums of squared gradients. The settings are those of `torch.optim.Adagrad`, and
+    the other arguments are as in `adam_`.
+    """
     lists = (params, grads, sums, compensations, (), steps)
     settings = {"lr": lr, "lr_decay": lr_decay, "eps": eps, "weight_decay": weight_decay}
     settings["maximize"] = maximize

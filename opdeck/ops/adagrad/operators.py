@@ -9,6 +9,8 @@ OPERATORS = Operators(RULE)
 
 
 class AdagradBuilder(OpBuilder):
+    """The builder of the `adagrad` op, whose function is `adagrad_`."""
+
     NAME = "adagrad"
     sources = ("cpu/kernel.cpp",)
     operators = tuple(OPERATORS)

@@ -28,4 +28,4 @@ def _in_torch(call: Call) -> TorchStep:
     return TorchStep("aten::_fused_adagrad_", options)
 
 
-RULE = Rule("adagrad", (Moment("sum", False),), Settings, _advance, in_torch=_in_torch)
+RULE = Rule("adagrad", (Moment("sum", is_signed=False),), Settings, _advance, in_torch=_in_torch)

@@ -1,4 +1,4 @@
-"""Adam's usual step on a device with no kernel, in as few calls as torch's own optimizer makes."""
+"""Adam in fp32 on a device with no kernel, through torch's `_foreach` operators."""
 
 from collections.abc import Iterator
 
@@ -24,7 +24,7 @@ def take_step(rule: Rule, call: Call) -> None:
 
 
 def _is_usual(call: Call) -> bool:
-    """All in fp32, on a device that runs each call by itself. A lazy one fuses the reference."""
+    """Whether all is fp32, on an eager device. A lazy device fuses the reference by itself."""
     if not call.params or call.params[0].is_cpu or not has_strided_memory(call.params[0].device):
         return False
     scalars = (call.lr_scale, call.grad_scale, call.found_inf)

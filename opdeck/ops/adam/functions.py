@@ -28,10 +28,23 @@ def adam_(
     grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
 ) -> None:
-    """One Adam step, in place, for tensors on one device.
+    """One Adam step in place, for lists of tensors on one device.
 
-    Each of `steps` holds one fp32 value, the steps taken so far, and grows by one. Gradients are
-    read as `grad / grad_scale` and never written. A `found_inf` other than zero skips the step.
+    `lr`, `betas`, `eps`, `weight_decay`, `decoupled_weight_decay` and `maximize` are as in
+    `torch.optim.Adam`. Every argument is checked before anything is written.
+
+    Args:
+        params: The parameters, in any float dtypes.
+        grads: Their gradients, in any float dtypes. They are not written.
+        exp_avgs: The first moments, in the parameter's dtype or fp32.
+        exp_avg_sqs: The second moments, in the same dtype.
+        steps: One fp32 value for each parameter: its steps so far. The call adds one.
+        max_exp_avg_sqs: The largest second moments so far, for AMSGrad.
+        compensations: The parameters' rounding errors, for Kahan summation. Start them at zero, in
+            the parameter's dtype.
+        bias_correction: Whether the moments are corrected for their start at zero.
+        grad_scale: A loss scale, by which the gradients are divided as they are read.
+        found_inf: The step is skipped unless this is zero.
     """
     lists = (params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, compensations, (), steps)
     settings = {"lr": lr, **check_betas(betas), "eps": eps, "weight_decay": weight_decay}

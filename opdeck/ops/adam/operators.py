@@ -10,6 +10,8 @@ OPERATORS = Operators(RULE, foreach.take_step)
 
 
 class AdamBuilder(OpBuilder):
+    """The builder of the `adam` op, whose function is `adam_`."""
+
     NAME = "adam"
     sources = ("cpu/kernel.cpp",)
     operators = tuple(OPERATORS)

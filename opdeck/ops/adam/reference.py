@@ -34,7 +34,7 @@ def _advance(
         value = value * (1 - rate * s.weight_decay)
     elif s.weight_decay:
         grad = grad.add(value, alpha=s.weight_decay)
-    # From the nearer end, as torch's own lerp does. XLA's would lose a small gradient's digits.
+    # Interpolate from the nearer end, as torch's lerp does. XLA's would lose a small gradient.
     first = grad.lerp(moments[0], s.beta1) if s.beta1 < 0.5 else moments[0].lerp(grad, 1 - s.beta1)
     seconds = [(moments[1] * s.beta2).addcmul_(grad, grad, value=1 - s.beta2)]
     for highest in moments[2:]:  # XLA's maximum may pass over a NaN
@@ -55,8 +55,8 @@ def _in_torch(call: Call) -> TorchStep | None:
 
 
 _MOMENTS = (
-    Moment("exp_avg", True),
-    Moment("exp_avg_sq", False),
-    Moment("max_exp_avg_sq", False, True),
+    Moment("exp_avg", is_signed=True),
+    Moment("exp_avg_sq", is_signed=False),
+    Moment("max_exp_avg_sq", is_signed=False, is_optional=True),
 )
 RULE = Rule("adam", _MOMENTS, Settings, _advance, in_torch=_in_torch)

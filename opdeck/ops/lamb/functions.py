@@ -30,13 +30,20 @@ def lamb_(
     grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
 ) -> Tensor:
-    """One LAMB step, under `adam_`'s rules. It returns each tensor's trust ratio.
+    """One LAMB step in place, for lists of tensors on one device.
 
-    That is the parameter's norm over its update's, within `trust_bounds`, or 1 if either is zero.
+    The arguments are as in `adam_`, except for these.
+
+    Args:
+        eps_inside_sqrt: Add `eps` to the second moment, and not to its square root.
+        trust_bounds: The range to which each trust ratio is clamped.
+
+    Returns:
+        Each tensor's trust ratio: the parameter's norm over its update's, or 1 if either is zero.
     """
     lists = (params, grads, exp_avgs, exp_avg_sqs, compensations, (), steps)
-    settings = {"lr": lr, **check_betas(betas), **check_ratios(trust_bounds)}
-    settings |= {"eps": eps * (not eps_inside_sqrt), "inner_eps": eps * eps_inside_sqrt}
+    settings = {"lr": lr, **check_betas(betas), **check_trust_bounds(trust_bounds)}
+    settings["eps"], settings["inner_eps"] = (0.0, eps) if eps_inside_sqrt else (eps, 0.0)
     settings |= {
         "weight_decay": weight_decay,
         "maximize": maximize,
@@ -47,8 +54,8 @@ def lamb_(
     return update.trust_ratios()
 
 
-def check_ratios(bounds: Sequence[float]) -> dict[str, float]:
-    """As settings."""
+def check_trust_bounds(bounds: Sequence[float]) -> dict[str, float]:
+    """Check the bounds, and return them under their names in the rule's settings."""
     are_rising = len(bounds) == 2 and 0 <= bounds[0] <= bounds[1]
     require(are_rising, "trust_bounds must be two rising numbers from 0 up, not ", bounds)
     return {"min_ratio": float(bounds[0]), "max_ratio": float(bounds[1])}

@@ -9,6 +9,8 @@ OPERATORS = Operators(RULE)
 
 
 class LambBuilder(OpBuilder):
+    """The builder of the `lamb` op, whose function is `lamb_`."""
+
     NAME = "lamb"
     sources = ("cpu/kernel.cpp",)
     operators = tuple(OPERATORS)

@@ -32,12 +32,10 @@ def _advance(
 def _direction(value: Tensor, moments: Tensors, step: Tensor, s: Settings) -> Tensor:
     first, second = moments
     if s.bias_correction:
-        first, second = (
-            first / one_minus_power(s.beta1, step),
-            second / one_minus_power(s.beta2, step),
-        )
+        first = first / one_minus_power(s.beta1, step)
+        second = second / one_minus_power(s.beta2, step)
     return first / ((second + s.inner_eps).sqrt() + s.eps) + value * s.weight_decay
 
 
-_MOMENTS = Moment("exp_avg", True), Moment("exp_avg_sq", False)
+_MOMENTS = Moment("exp_avg", is_signed=True), Moment("exp_avg_sq", is_signed=False)
 RULE = Rule("lamb", _MOMENTS, Settings, _advance, _direction)

@@ -23,7 +23,10 @@ def lion_(
     grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
 ) -> None:
-    """One Lion step, under `adam_`'s rules. The decay is decoupled, and zero has no sign."""
+    """One Lion step in place, for lists of tensors on one device.
+
+    The arguments are as in `adam_`. The weight decay is decoupled, and the sign of zero is zero.
+    """
     lists = (params, grads, exp_avgs, compensations, (), steps)
     settings = {"lr": lr, **check_betas(betas), "weight_decay": weight_decay, "maximize": maximize}
     Update(OPERATORS, lists, settings, grad_scale=grad_scale, found_inf=found_inf).run()

@@ -9,6 +9,8 @@ OPERATORS = Operators(RULE)
 
 
 class LionBuilder(OpBuilder):
+    """The builder of the `lion` op, whose function is `lion_`."""
+
     NAME = "lion"
     sources = ("cpu/kernel.cpp",)
     operators = tuple(OPERATORS)

@@ -24,4 +24,4 @@ def _advance(
     return value * (1 - rate * s.weight_decay) - rate * sign, moment
 
 
-RULE = Rule("lion", (Moment("exp_avg", True),), Settings, _advance)
+RULE = Rule("lion", (Moment("exp_avg", is_signed=True),), Settings, _advance)

@@ -92,13 +92,13 @@ def _once_for_each_sample():
     known = {}
 
     class Shared(Tolerance):
-        def growth(self, index, dtype):
-            yield next(super().growth(index, dtype))
+        def widening(self, index, dtype):
+            yield next(super().widening(index, dtype))
             yield self.widest(index, dtype)
 
         @cache  # noqa: B019
         def widest(self, index, dtype):
-            *_, last = super().growth(index, dtype)
+            *_, last = super().widening(index, dtype)
             return last
 
     def tolerance(rule, reference, args, expected):

@@ -1,4 +1,4 @@
-"""Times a call's work on the device, less the host's time to queue it."""
+"""Times a call's work on the device, without the host's time to queue it."""
 
 from collections.abc import Callable
 
@@ -17,10 +17,11 @@ def has_clock(device: torch.device) -> bool:
 
 
 class DeviceClock:
-    """For the current stream of the current device.
+    """Times calls on the current stream of the current device.
 
-    A small kernel ends sooner than Python can queue it. So the device first fills a buffer, for as
-    long as the host needs to get ahead. That also empties its cache, as a model's other layers do.
+    A small kernel ends sooner than Python can queue the next. So the device first fills a buffer,
+    for as long as the host needs to get ahead. That also flushes its cache, as a model's other
+    layers would.
     """
 
     def __init__(self, device: torch.device) -> None:

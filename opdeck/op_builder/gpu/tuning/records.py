@@ -1,4 +1,4 @@
-"""What tuning found, in the cache: a file for each class of shapes, so writers never clash."""
+"""Tuning results in the cache, with a file for each class of shapes so that writers never clash."""
 
 import contextlib
 import json
@@ -16,12 +16,12 @@ from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.kernel import REFERENCE, KernelError
 from opdeck.op_builder.selection.technologies import candidates
 
-_NOISE = 0.03  # the share by which a configuration must beat an earlier one
+_NOISE = 0.03  # the fraction by which a configuration must beat an earlier one
 
 
 @dataclass(frozen=True)
 class Record:
-    """Each configuration's seconds a call, or why it is set aside. The default comes first."""
+    """Each configuration's seconds per call, or why it was rejected. The default comes first."""
 
     operator: str
     shapes: str
@@ -37,7 +37,7 @@ class Record:
 
 
 def folder_for(builder: Declaration) -> Path:
-    """It changes with the op's kernels, their compiler, the device, its driver and torch."""
+    """The op's folder of records, which changes with its kernels, compiler, device and torch."""
     parts = [builder.target.device_type, builder.target.fingerprint(), torch.__version__]
     parts += [digest(path.read_bytes()) for path in sorted(Path(__file__).parent.glob("*.py"))]
     for candidate in candidates(builder):
@@ -47,7 +47,7 @@ def folder_for(builder: Declaration) -> Path:
 
 
 def records_of(builder: Declaration) -> list[Record]:
-    """Those that hold for its target."""
+    """The records that are valid for the builder's target."""
     with tolerating(OSError):
         if _folder_of_op(builder).is_dir():
             found = filter(None, map(read, folder_for(builder).glob("*.json")))

@@ -15,16 +15,16 @@ from opdeck.op_builder.selection.harness.results import results_of
 from .clock import Clock
 
 _ROUNDS = 7
-_UNITS = 8  # in the last place: products on tensor cores round each of their terms
-_FP32_SHARE = 1e-4
-_TF32_SHARE = 2.0**-6
+_ULPS = 8  # matmuls on tensor cores round each of their terms
+_FP32_RTOL = 1e-4
+_TF32_RTOL = 2.0**-6
 _PIECE = 2**20  # values that are compared at a time
 
 
 def faults_of(
     operator: Operator, configurations: Mapping[str, Function], args: Arguments
 ) -> dict[str, str]:
-    """Why each that fails does so. A lack of memory is no fault of one, and is raised."""
+    """The reason for each configuration that fails. An out-of-memory error is raised instead."""
 
     def results(function: Function) -> list[Tensor]:
         own = tree_map_only(Tensor, Tensor.clone, args) if operator.writes else args
@@ -46,7 +46,7 @@ def faults_of(
 def times_of(
     configurations: Mapping[str, Function], args: Arguments, clock: Clock
 ) -> dict[str, float]:
-    """They take turns, so that a change in the device's pace hits them all alike."""
+    """Each one's median time. The runs are interleaved, so that clock drift affects all alike."""
     calls = {name: partial(function, *args) for name, function in configurations.items()}
     rounds = [{name: clock(call) for name, call in calls.items()} for _ in range(_ROUNDS)]
     return {name: statistics.median(times[name] for times in rounds) for name in calls}
@@ -58,15 +58,15 @@ def _agree(actual: list[Tensor], expected: list[Tensor]) -> bool:
 
 
 def _is_close(actual: Tensor, expected: Tensor) -> bool:
-    """Each value is allowed a share of its own size, and of the usual size of those around it."""
+    """Each value's tolerance is relative to its own magnitude and to the RMS of those around it."""
     if not (actual.is_floating_point() and actual.numel()):
         return torch.equal(actual, expected)
-    least = _FP32_SHARE if _multiplies_in_fp32(actual.device) else _TF32_SHARE
-    share = max(_UNITS * torch.finfo(actual.dtype).eps, least)
+    least = _FP32_RTOL if _multiplies_in_fp32(actual.device) else _TF32_RTOL
+    rtol = max(_ULPS * torch.finfo(actual.dtype).eps, least)
     pieces = (tensor.flatten().split(_PIECE) for tensor in (actual, expected))
     for found, wanted in zip(*pieces, strict=True):
-        usual = float(wanted.float().nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt())
-        if not torch.allclose(found.float(), wanted.float(), share, share * usual, equal_nan=True):
+        rms = float(wanted.float().nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt())
+        if not torch.allclose(found.float(), wanted.float(), rtol, rtol * rms, equal_nan=True):
             return False
     return True
 

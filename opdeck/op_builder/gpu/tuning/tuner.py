@@ -1,4 +1,4 @@
-"""Chooses a configuration for each class of shapes, and holds to it."""
+"""Chooses a configuration for each class of shapes, and keeps that choice for the process."""
 
 import warnings
 from collections.abc import Callable, Hashable, Mapping
@@ -27,11 +27,20 @@ _MOST_TRIALS = 256  # of an operator in one process, whatever classes a program 
 
 
 class Tuner(Generic[Shapes]):
-    """Finds the fastest of several functions that each compute `operator`.
+    """Finds the fastest of several functions that each compute one operator on a GPU.
 
-    A class of shapes is any hashable value whose `repr` is the same in every process.
-    `configurations(shapes)` names the functions for it, the default first. They are checked and
-    timed on `example(shapes, generator)`, which gives the operator's arguments on the CPU.
+    The first call for a class of shapes checks each function against the reference, and times those
+    that pass. The result is cached on disk until the kernel, the device, its driver, Triton or
+    torch changes. The default is used untimed under `OPDECK_TUNING=off` or deterministic
+    algorithms, and for shapes that are first met during a graph capture or a trace. In a process
+    group, all ranks use the choice of the first that meets the shapes.
+
+    Args:
+        operator: The `Operator` that the functions compute.
+        configurations: `configurations(shapes)` returns the functions by name, the default first.
+            `shapes` is a class of shapes: any hashable value whose `repr` is the same in every
+            process.
+        example: `example(shapes, generator)` returns the arguments to time them on, as CPU tensors.
     """
 
     def __init__(
@@ -47,7 +56,7 @@ class Tuner(Generic[Shapes]):
         self._trials = 0
 
     def choose(self, shapes: Shapes, device: torch.device) -> Function:
-        """The function to call. The first choice for these shapes may take seconds."""
+        """The function for these shapes on this device. The first choice may take seconds."""
         key = (shapes, device, internals.is_deterministic(), id(internals.default_group()))
         if function := self._functions.get(key):
             return function
@@ -56,9 +65,9 @@ class Tuner(Generic[Shapes]):
             raise ValueError(
                 f"{self.operator.name} needs configurations for {shapes}, none named {REFERENCE!r}"
             )
-        if not clock.has_clock(device):  # not kept, since a CPU stands in for any GPU
+        if not clock.has_clock(device):  # not cached, since the CPU may be compiling for any GPU
             return next(iter(functions.values()))
-        with lock_for((self, shapes, device)):  # not one for all: tuned ops may call each other
+        with lock_for((self, shapes, device)):  # not a global lock: tuned ops may call each other
             if key not in self._functions:
                 self._functions[key] = self._decide(shapes, device, functions)
         return self._functions[key]
@@ -78,7 +87,7 @@ class Tuner(Generic[Shapes]):
         if agreed in functions and agreed not in self._set_aside[key]:
             self._names[key] = agreed
         else:
-            self._warn(shapes, f"cannot take the other ranks' {agreed!r}, and may round otherwise")
+            self._warn(shapes, f"cannot use the other ranks' {agreed!r}, and may round differently")
         if self._names[key] == REFERENCE:
             self._warn(shapes, "runs on its reference, since no configuration passed")
         return functions[self._names[key]]
@@ -109,7 +118,7 @@ class Tuner(Generic[Shapes]):
         folder = records.folder_for(op(target_for(device.type)))
         path = folder / f"{self.operator.name}-{digest(repr(shapes))}.json"
         stored = records.read(path)
-        # Where none passed, the cause may have been a full disk or the like.
+        # If none passed, the cause may have been temporary, such as a full disk.
         if stored and stored.seconds and {*stored.seconds, *stored.set_aside} == set(functions):
             return stored
         if self._trials >= _MOST_TRIALS:
@@ -139,13 +148,13 @@ def _may_measure(device: torch.device) -> bool:
 
 
 def _first_ranks_choice(subject: str, own: str) -> str:
-    """Configurations round differently, so values that the ranks replicate need the same one.
+    """Agree on one configuration, since they round differently and replicated values must match.
 
-    The first rank to come leaves its choice in the group's store. None waits for another, since
-    the others may never meet these shapes.
+    The first rank to get here leaves its choice in the process group's store. A collective would
+    hang, since the other ranks may never meet these shapes.
     """
     if internals.default_group() is not None:
-        with tolerating(RuntimeError):  # the store's host has finished, and so has its rank
+        with tolerating(RuntimeError):  # the rank that hosts the store has exited
             key = f"opdeck/tuning/{digest(subject)}"
             return internals.default_store().compare_set(key, "", own).decode()
     return own

@@ -1,4 +1,4 @@
-"""Finds samples, and copies their arguments to where they are used."""
+"""Finds samples, and copies their arguments to a device or a dtype."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -21,18 +21,18 @@ _MARGIN_BYTES = 256  # a kernel may keep its fast path for pointers that are ali
 def device_for(builder: Declaration, kernel: Kernel, sample: Sample) -> str:
     """The type of the device on which the kernel takes this sample."""
     operator = builder.kernel_operators[sample.operator]
-    stays = operator.host_only and kernel.functions[sample.operator] == operator.on_reference
-    return "cpu" if stays else builder.target.device_type
+    stays_on_cpu = operator.host_only and kernel.functions[sample.operator] == operator.on_reference
+    return "cpu" if stays_on_cpu else builder.target.device_type
 
 
 def numbered_samples(builder: Declaration, operator: Operator) -> list[tuple[int, Sample]]:
-    """The operator's quick samples, each with its place among the op's."""
+    """The operator's quick samples, each with its index among those of the whole op."""
     numbered = enumerate(samples_of(builder, quick=True))
     return [(number, sample) for number, sample in numbered if sample.operator == operator.name]
 
 
 def named_tensors(operator: Operator, args: Arguments) -> Iterator[tuple[str, str, Tensor]]:
-    """Each tensor, with its argument's name and its own, such as "grads" and "grads[2]"."""
+    """Each tensor, with its argument's name and a label, such as "grads" and "grads[2]"."""
     for name, value in zip(operator.argument_types, args, strict=True):
         for index, tensor in enumerate(tensors_in(value)):
             yield name, name if tensor is value else f"{name}[{index}]", tensor
@@ -52,7 +52,7 @@ def copy_arguments(value: Any, device: str = "cpu", floats: torch.dtype | None =
 
 
 def with_margins(tensor: Tensor) -> Tensor:
-    """The same view of a larger storage, as aligned as it was. Floats have NaNs around them."""
+    """The same view inside a larger storage, equally aligned. Floats get NaNs around them."""
     storage = whole_storage(tensor)
     count = _MARGIN_BYTES // tensor.element_size()
     margin = storage.new_full((count,), torch.nan if tensor.is_floating_point() else 1)

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from .failures import Mismatch
 
-# Unbiased errors miss half of the values at most. They reach this share once in 10**10 times.
-_ENOUGH_VALUES, _TRUNCATED_SHARE = 60, 0.9
+# A kernel that rounds to nearest misses at most half of the values that should round away from
+# zero. With this many values, it misses this fraction by chance once in 10**10 runs.
+_ENOUGH_VALUES, _TRUNCATED_FRACTION = 60, 0.9
 
 
 def require_equal(name: str, actual: Tensor, expected: Tensor) -> None:
@@ -19,7 +20,7 @@ def require_equal(name: str, actual: Tensor, expected: Tensor) -> None:
 def require_close(
     name: str, actual: Tensor, expected: Tensor, tolerances: Iterable[Tensor]
 ) -> None:
-    """`tolerances` grow from one to the next, and the last decides."""
+    """`tolerances` yields ever wider ones. The comparison passes as soon as one is wide enough."""
     rounded = expected.to(actual.dtype) if actual.is_floating_point() else expected
     is_same = (actual == rounded) | (actual.isnan() & expected.isnan())
     if is_same.all():
@@ -46,17 +47,17 @@ def require_close(
 
 
 def require_rounding(name: str, actual: Tensor, expected: Tensor) -> None:
-    """Truncation stays within one unit, but its errors all point to zero, and so add up."""
+    """Detect truncation, which stays within one ULP but is biased towards zero."""
     sizes, nearest = expected.double().abs(), expected.to(actual.dtype).double().abs()
-    # A value that fp32 already takes for the nearest has nothing left to cut off.
+    # Leave out values that are so close to a representable one that fp32 cannot tell them apart.
     rounds_up = (nearest > sizes * (1 + 2.0**-16)) & nearest.isfinite() & (actual != 0)
     # Equal values round alike, so they count as one.
-    due = len(sizes[rounds_up].unique())
+    eligible = len(sizes[rounds_up].unique())
     missed = len(sizes[rounds_up & (actual.double().abs() < nearest)].unique())
-    if due >= _ENOUGH_VALUES and missed > _TRUNCATED_SHARE * due:
+    if eligible >= _ENOUGH_VALUES and missed > _TRUNCATED_FRACTION * eligible:
         raise Mismatch(
             f"{name} is truncated, not rounded to the nearest {actual.dtype}: {missed} of the "
-            f"{due} values that should round away from zero do not"
+            f"{eligible} values that should round away from zero do not"
         )
 
 

@@ -13,7 +13,7 @@ _ITEMS_SHOWN = 3  # of a list of tensors
 
 
 class Mismatch(AssertionError):
-    """The harness's own finding, as against an `assert` in a kernel."""
+    """A fault that the harness found, as opposed to a failed `assert` inside a kernel."""
 
 
 def require(condition: bool, message: str) -> None:
@@ -23,7 +23,7 @@ def require(condition: bool, message: str) -> None:
 
 @contextmanager
 def showing(operator: Operator, sample: Sample) -> Iterator[None]:
-    """Adds the sample's name and arguments to what an assertion says."""
+    """Add the sample's label and arguments to the message of a failed assertion."""
     try:
         yield
     except AssertionError as error:
@@ -35,7 +35,7 @@ def showing(operator: Operator, sample: Sample) -> Iterator[None]:
 
 @contextmanager
 def locating(builder: Declaration, number: int, quick: bool, changed: str = "") -> Iterator[None]:
-    """Adds to a failure how to get its sample again."""
+    """Add to a failure's message the expression that reproduces its sample."""
     try:
         yield
     except Mismatch as error:

@@ -1,6 +1,8 @@
-"""Checks an outside op's `backward` in the user's process, at the first call that needs it.
+"""Checks a plugin op's `backward` in the user's process, at the first call that needs it.
 
-The check must leave that process as it was, and must never stop a program whose op is right.
+The check must leave the process's state as it was, and must never stop a program whose op is right.
+It calls `backward` and the reference on the quick samples, so they must not keep state between
+calls. If either raises, or there is no quick sample, it only warns.
 """
 
 import warnings
@@ -27,25 +29,26 @@ from .failures import Mismatch, locating
 from .gradients import GradientCheck, differentiable
 from .randomness import has_rng_state, keeping_rng_states
 
-# The program may have asked for fp32 products in TF32 or bf16.
-_SHARE = 2.0**-5
+# This is loose because the program may have enabled TF32 or bf16 for fp32 matmuls.
+_RTOL = 2.0**-5
 
 
 def check_before_use(
-    kind: type[Declaration], operator: Operator, needs: set[str], like: Tensor
+    builder_class: type[Declaration], operator: Operator, needs: set[str], like: Tensor
 ) -> bool:
-    """Raises if the quick samples show these gradients to be wrong. `like` gives the device.
+    """Raise if the quick samples show these gradients to be wrong. `like` gives the device.
 
-    False asks for another time. Autograd does not take the place of a wrong `backward`, since the
-    reference may be the one that is wrong.
+    Returns False if the check cannot run now, as during a graph capture. A wrong `backward` does
+    not fall back to autograd through the reference, since the reference may be the one that is
+    wrong.
     """
     target = None
     with tolerating(Exception):  # a fake tensor's device need not be on this machine
         target = None if like.is_meta else target_for(like.device.type)
     if target is None or target.is_capturing():
         return False
-    builder = kind(target)
-    # Where a draw could be neither seen nor taken back, the formula is checked on the host.
+    builder = builder_class(target)
+    # If the device's RNG state cannot be saved and restored, check on the CPU instead.
     device = like.device if has_rng_state(like.device) else torch.device("cpu")
     errors: list[BaseException] = []
 
@@ -53,12 +56,13 @@ def check_before_use(
         # The waiting caller may be the compiler, or the thread that runs autograd on this device.
         eager = nullcontext() if has_values(like) else torch.compiler.set_stance("force_eager")
         in_this_thread = torch.autograd.set_multithreading_enabled(False)
-        with _noting(errors), eager, in_this_thread, keeping_rng_states(device):
+        with _collecting(errors), eager, in_this_thread, keeping_rng_states(device):
             for number, sample in _chosen_samples(builder, operator):
-                with _noting(errors), locating(builder, number, quick=True):
+                with _collecting(errors), locating(builder, number, quick=True):
                     _check(builder, sample, needs, device)
 
-    # The caller may be importing the op's package, and another thread would wait for it for ever.
+    # Import the samples on this thread. If the caller is importing the op's package, another thread
+    # would deadlock on the import lock.
     with without_modes():
         builder.samplers()
     run_in_new_thread(run)
@@ -75,15 +79,15 @@ def check_before_use(
 
 
 @contextmanager
-def _noting(errors: list[BaseException]) -> Iterator[None]:
+def _collecting(errors: list[BaseException]) -> Iterator[None]:
     try:
         yield
-    except BaseException as error:  # even SystemExit would end the thread unseen
+    except BaseException as error:  # even SystemExit would end the thread silently
         errors.append(error)
 
 
 def _chosen_samples(builder: Declaration, operator: Operator) -> list[tuple[int, Sample]]:
-    """A wrong formula is wrong in fp32 too, where rounding cannot be mistaken for it."""
+    """Prefer fp32 samples, in which rounding cannot be mistaken for a wrong gradient."""
 
     def has_halves(sample: Sample) -> bool:
         return any(tensor.dtype in HALF_TYPES for tensor in tensors_in(sample.args))
@@ -97,7 +101,7 @@ def _check(builder: Declaration, sample: Sample, needs: set[str], device: torch.
     names = needs & differentiable(builder.kernel_operators[sample.operator], sample.args)
 
     def run(sample: Sample) -> set[str]:
-        check = GradientCheck(builder, Kernel(REFERENCE, {}), sample, str(device), _SHARE)
+        check = GradientCheck(builder, Kernel(REFERENCE, {}), sample, str(device), _RTOL)
         compared = check.run(names)
         if check.autograd_error:
             raise check.autograd_error
@@ -106,7 +110,7 @@ def _check(builder: Declaration, sample: Sample, needs: set[str], device: torch.
     try:
         run(sample)
     except Mismatch:
-        # A formula that holds in float64 is right, though it may overflow on an extreme sample.
+        # A `backward` that is right in float64 may still overflow in fp32 on an extreme sample.
         with tolerating(Exception):
             if run(replace(sample, args=copy_arguments(sample.args, floats=torch.float64))):
                 return

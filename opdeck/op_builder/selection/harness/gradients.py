@@ -1,4 +1,12 @@
-"""Holds an operator's `backward` to autograd's gradient of its reference, in float64."""
+"""Compares an operator's `backward` with autograd's gradient of its reference, in float64.
+
+`backward` runs on the kernel under test, with random, strided output gradients (cotangents). A
+gradient may be off by 16 ULPs of the sample's coarsest dtype, or by 8e-5 in fp32, relative to its
+row. At a point that is not differentiable, either one-sided derivative passes.
+
+A sample is skipped if its results are not finite, or if the reference or `backward` draws random
+numbers. So is an argument whose true gradient is zero everywhere, as for `round`.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -23,10 +31,10 @@ from .comparison import require_close, require_equal
 from .failures import Mismatch, require, showing, type_and_shape
 from .randomness import rng_states
 from .results import check_sample
-from .tolerance import FP32_SHARE, Rule, Tolerance
+from .tolerance import FP32_RTOL, Tolerance, ToleranceRule
 
-# A backward is several steps, each of which rounds. The kernels that it calls are held tightly by
-# their own samples.
+# A backward pass has several steps, each of which rounds. The kernels that it calls are checked
+# more tightly by their own samples.
 _ROUNDINGS = 16
 
 
@@ -40,7 +48,7 @@ def check_gradients(
     operator = builder.kernel_operators[sample.operator]
     check = GradientCheck(builder, kernel, sample, device_for(builder, kernel, sample))
     if operator.forward:
-        _check_twin(builder, kernel, sample, operator.forward)
+        _check_forward(builder, kernel, sample, operator.forward)
     names = differentiable(operator, sample.args)
     compared = check.run(names)
     if in_subsets and len(names) > 1:
@@ -52,13 +60,13 @@ def check_gradients(
     return compared
 
 
-def _check_twin(builder: Declaration, kernel: Kernel, sample: Sample, twin: Operator) -> None:
-    """A call that needs a gradient gets the twin's first results in place of the operator's."""
+def _check_forward(builder: Declaration, kernel: Kernel, sample: Sample, forward: Operator) -> None:
+    """`forward` runs when a gradient is needed, so its first results must be the operator's own."""
     count = builder.kernel_operators[sample.operator].result_count
-    function = kernel.functions.get(twin.name, twin.on_reference)
-    functions = {sample.operator: lambda *args: _each_result(twin, function(*args))[:count]}
-    owner = kernel.operators.get(twin.name, kernel.name)
-    label = f"{sample.label or 'a sample'}, through {twin.name}"
+    function = kernel.functions.get(forward.name, forward.on_reference)
+    functions = {sample.operator: lambda *args: _each_result(forward, function(*args))[:count]}
+    owner = kernel.operators.get(forward.name, kernel.name)
+    label = f"{sample.label or 'a sample'}, through {forward.name}"
     check_sample(builder, Kernel(owner, functions), replace(sample, label=label))
 
 
@@ -86,7 +94,7 @@ class GradientCheck:
     """One sample's gradients, by `backward` and by autograd."""
 
     def __init__(
-        self, builder: Declaration, kernel: Kernel, sample: Sample, device: str, share: float = 0.0
+        self, builder: Declaration, kernel: Kernel, sample: Sample, device: str, rtol: float = 0.0
     ) -> None:
         self._operator = builder.kernel_operators[sample.operator]
         self._routed, self._sample, self._device = _Routed(builder, kernel), sample, device
@@ -96,26 +104,27 @@ class GradientCheck:
             results, again = (
                 self._operator.reference(*copy_arguments(sample.args)) for _ in range(2)
             )
-        # Formulas differ on the gradient of an infinity or a NaN, and a random result has many.
+        # The gradient of an infinite, NaN or random result is not well defined.
         pairs = zip(tensors_in(results), tensors_in(again), strict=True)
         self._is_comparable = all(a.isfinite().all() and torch.equal(a, b) for a, b in pairs)
         self._results = _each_result(self._operator, results)
         floats = [t for t in tensors_in([sample.args, self._results]) if t.is_floating_point()]
-        unit = max([FP32_SHARE / 2, *(torch.finfo(t.dtype).eps for t in floats)])
-        self._rule = Rule(max(share, _ROUNDINGS * unit), is_gradient=True)
+        eps = max([FP32_RTOL / 2, *(torch.finfo(t.dtype).eps for t in floats)])
+        self._rule = ToleranceRule(max(rtol, _ROUNDINGS * eps), is_gradient=True)
         self._generator = torch.Generator().manual_seed(0)
 
     def run(self, needs: set[str], only_result: int | None = None) -> set[str]:
+        """Compare the gradients of `needs`, and return the names of those that were compared."""
         operator, sample = self._operator, self._sample
         grads = tuple(
             tree_map_only(Tensor, self._cotangent, result) if only_result in (None, index) else None
             for index, result in enumerate(self._results)
         )
-        if not (needs and tensors_in(grads) and self._is_comparable) or self._has_drawn():
+        if not (needs and tensors_in(grads) and self._is_comparable) or self._has_used_rng():
             return set()
         with showing(operator, sample):
             actual = self._by_backward(needs, grads)
-        if self._has_drawn():
+        if self._has_used_rng():
             return set()
         reference = partial(_by_autograd, operator, needs)
         try:
@@ -133,24 +142,24 @@ class GradientCheck:
         compared = set()
         leaves = zip(_leaves(operator, sample.args, needs), expected, strict=True)
         for index, ((name, label, _), exact) in enumerate(leaves):
-            # Where the reference is flat, as rounding is, `backward` is free to give a surrogate.
+            # Where the true gradient is zero, `backward` may give a straight-through estimate.
             if exact.count_nonzero():
                 # Autograd gives NaN for a branch that `where` does not take.
                 value = torch.where(exact.isfinite(), exact, actual[index])
-                growth = tolerance.growth(index, actual[index].dtype)
+                tolerances = tolerance.widening(index, actual[index].dtype)
                 subject = f"the gradient of {label} ({asked})"
                 with showing(operator, sample):
-                    require_close(subject, actual[index], value, growth)
+                    require_close(subject, actual[index], value, tolerances)
                 compared.add(name)
         return compared
 
-    def _has_drawn(self) -> bool:
+    def _has_used_rng(self) -> bool:
         """Whether the reference or `backward` has used random numbers."""
         now = rng_states(torch.device(self._device))
         return not all(map(torch.equal, now, self._rng_states))
 
     def _cotangent(self, result: Tensor) -> Tensor | None:
-        """It is strided, as autograd's often are."""
+        """A random gradient for a result. It is not contiguous, as autograd's often are not."""
         if not result.is_floating_point():
             return None
         values = torch.randn(*result.shape, 2, generator=self._generator, dtype=torch.float32)
@@ -175,18 +184,18 @@ class GradientCheck:
         gradients = []
         for name, value in zip(operator.argument_types, args, strict=True):
             if name in needs:
-                gradients += _as_autograd_takes(name, found[name], value)
+                gradients += _normalized_gradient(name, found[name], value)
         return gradients
 
 
-def _as_autograd_takes(name: str, gradient: Any, argument: Tensor | list[Tensor]) -> list[Tensor]:
-    """None is zero, a broadcast is summed, and the dtype becomes the argument's."""
+def _normalized_gradient(name: str, gradient: Any, argument: Tensor | list[Tensor]) -> list[Tensor]:
+    """Apply autograd's rules: None is zero, broadcast dimensions are summed, the dtype is cast."""
     if not isinstance(argument, Tensor):
         each = [None] * len(argument) if gradient is None else gradient
         fits = isinstance(each, list) and len(each) == len(argument)
         require(fits, f"the gradient of {name} must be a list of {len(argument)}")
         pairs = zip(each, argument, strict=True)
-        return [taken for pair in pairs for taken in _as_autograd_takes(name, *pair)]
+        return [taken for pair in pairs for taken in _normalized_gradient(name, *pair)]
     if not argument.is_floating_point():
         return []
     if gradient is None:
@@ -207,7 +216,8 @@ def _by_autograd(operator: Operator, needs: set[str], call: Arguments) -> list[T
         results = _each_result(operator, operator.reference(*args))
         for result, grad in zip(results, grads, strict=True):
             floats = [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]
-            for tensor, weights in zip(floats, tensors_in(grad), strict=False):  # or it has none
+            # `grad` may be None
+            for tensor, weights in zip(floats, tensors_in(grad), strict=False):
                 total = total + (tensor * weights).sum()
         return list(torch.autograd.grad(total, leaves, allow_unused=True, materialize_grads=True))
 
@@ -215,7 +225,7 @@ def _by_autograd(operator: Operator, needs: set[str], call: Arguments) -> list[T
 def _leaves(
     operator: Operator, args: Arguments, needs: set[str]
 ) -> Iterator[tuple[str, str, Tensor]]:
-    """Each float tensor in these arguments, with its argument's name and its own."""
+    """Each float tensor in the arguments that `needs` names, as `named_tensors` yields it."""
     for name, label, tensor in named_tensors(operator, args):
         if name in needs and tensor.is_floating_point():
             yield name, label, tensor

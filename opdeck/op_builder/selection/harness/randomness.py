@@ -1,4 +1,4 @@
-"""Notices draws from torch's default generators, and takes them back."""
+"""Detects the use of torch's default random generators, and restores their state."""
 
 from contextlib import AbstractContextManager
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def rng_states(device: torch.device) -> list[Tensor]:
-    """Of the host and of the device. A draw on either changes them."""
+    """The RNG states of the CPU and of the device."""
     states = [torch.get_rng_state()]
     if has_rng_state(device):
         states.append(torch.get_device_module(device).get_rng_state(device))

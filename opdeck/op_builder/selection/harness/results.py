@@ -1,4 +1,4 @@
-"""Checks one call of a kernel: its results' values, and what the contract says of them."""
+"""Checks one call of a kernel: its results' values and layouts, and what it has written."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -25,10 +25,11 @@ from .arguments import (
 )
 from .comparison import require_close, require_equal, require_rounding
 from .failures import require, showing, type_and_shape
-from .tolerance import FP32_SHARE, Rule, Tolerance
+from .tolerance import FP32_RTOL, Tolerance, ToleranceRule
 
 
 def check_sample(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
+    """Raise `AssertionError` unless the kernel agrees with the reference on this sample."""
     operator = builder.kernel_operators[sample.operator]
     device = device_for(builder, kernel, sample)
     args = copy_arguments(sample.args, device)
@@ -40,8 +41,8 @@ def check_sample(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
         expected = results_of(operator, sample.oracle, copy_arguments(sample.args))
     elif not sample.exact:
         expected = reference(copy_arguments(sample.args, floats=torch.float64))
-    # opdeck's technologies round. Only Triton's interpreter truncates, and that must pass.
-    may_truncate = not _has_own_technology(builder, kernel, sample.operator)
+    # opdeck's own technologies round to nearest, except in Triton's interpreter, which must pass.
+    checks_rounding = not _has_own_technology(builder, kernel, sample.operator)
 
     with showing(operator, sample):
         for index, output in enumerate(outputs):
@@ -59,8 +60,9 @@ def check_sample(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
             if sample.exact or not actual.is_floating_point():
                 require_equal(names[index], actual, value)
             else:
-                require_close(names[index], actual, value, tolerance.growth(index, actual.dtype))
-                if actual.dtype in HALF_TYPES and may_truncate:
+                tolerances = tolerance.widening(index, actual.dtype)
+                require_close(names[index], actual, value, tolerances)
+                if actual.dtype in HALF_TYPES and checks_rounding:
                     require_rounding(names[index], actual, value)
         _check_untouched(operator, args, sample.args, device)
         _check_outputs(operator, outputs, args, device)
@@ -76,16 +78,17 @@ def is_own(builder: Declaration, kernel: Kernel, operator: str) -> bool:
 def _has_own_technology(builder: Declaration, kernel: Kernel, operator: str) -> bool:
     """Whether the operator runs on the reference, or through one of opdeck's technologies."""
     name, target = kernel.operators.get(operator, kernel.name), builder.target
-    if name == target.name and builder.NAME in target.kernels:  # named like a technology, perhaps
+    # A backend's own kernel has the backend's name, which may also be a technology's.
+    if name == target.name and builder.NAME in target.kernels:
         return False
     return name == REFERENCE or name in own_technologies()
 
 
-def _rule_for(builder: Declaration, kernel: Kernel, sample: Sample) -> Rule:
-    """opdeck's own kernels make up for ill-conditioned inputs. Others need only be honest."""
+def _rule_for(builder: Declaration, kernel: Kernel, sample: Sample) -> ToleranceRule:
+    """opdeck's own kernels must be accurate on ill-conditioned inputs too. Others need not be."""
     if is_own(builder, kernel, sample.operator):
-        return Rule(FP32_SHARE, sample.atol, is_strict=True)
-    return Rule(FP32_SHARE + sample.outside_rtol, sample.atol)
+        return ToleranceRule(FP32_RTOL, sample.atol, is_strict=True)
+    return ToleranceRule(FP32_RTOL + sample.outside_rtol, sample.atol)
 
 
 def results_of(operator: Operator, function: Function, args: Arguments) -> list[Tensor]:
@@ -102,7 +105,7 @@ def _tensors(operator: Operator, args: Arguments) -> Iterator[tuple[str, Tensor,
 
 
 def _check_outputs(operator: Operator, outputs: list[Tensor], args: Arguments, device: str) -> None:
-    """The compiler and the graphs plan their memory by these rules."""
+    """Outputs must be contiguous and alias nothing: the compiler and graphs rely on that."""
     if not has_strided_memory(torch.device(device)) or operator.returns_alias:
         return
     owners = {_memory_of(tensor): name for name, tensor, _ in _tensors(operator, args)}
@@ -119,6 +122,7 @@ def _memory_of(tensor: Tensor) -> int:
 
 
 def _check_untouched(operator: Operator, args: Arguments, original: Arguments, device: str) -> None:
+    """Read-only arguments must be unchanged, and so must the storage around every view."""
     tensors = zip(_tensors(operator, args), tensors_in(original), strict=True)
     for (name, after, is_written), before in tensors:
         if not is_written:

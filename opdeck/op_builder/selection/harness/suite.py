@@ -11,18 +11,18 @@ from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.kernel import Kernel
 from opdeck.op_builder.contract.operator import Operator
 from opdeck.op_builder.contract.sample import Sample, samples_of
-from opdeck.op_builder.selection.portability import check_portable
 
 from .arguments import numbered_samples, with_margins
+from .bad_arguments import check_bad_arguments
 from .failures import Mismatch, locating
 from .gradients import check_gradients
-from .refusals import check_refusals
+from .portability import check_portable
 from .results import check_sample, is_own
 from .variants import never_varied, variants
 
 
 def check_samples(builder: Declaration, kernel: Kernel, quick: bool) -> int:
-    """Returns how many of the op's own samples ran."""
+    """Run the checks, and return how many of the op's own samples ran."""
     count = 0
     for number, sample in enumerate(samples_of(builder, quick)):
         if sample.operator in kernel.functions:
@@ -33,8 +33,8 @@ def check_samples(builder: Declaration, kernel: Kernel, quick: bool) -> int:
             count += 1
     _check_in_larger_storage(builder, kernel)
     if not quick:
-        _check_quick_samples_further(builder, kernel)
-    # The samples of opdeck's own ops are measured against wrong kernels, and vary every scalar.
+        _check_errors_gradients_and_portability(builder, kernel)
+    # Mutation tests show that the samples of opdeck's own ops already vary every scalar.
     if not builder.is_built_in():
         for name in kernel.functions:
             varied = _check_variants(builder, kernel, builder.kernel_operators[name], quick)
@@ -45,7 +45,7 @@ def check_samples(builder: Declaration, kernel: Kernel, quick: bool) -> int:
 
 def _check_in_larger_storage(builder: Declaration, kernel: Kernel) -> None:
     """Finds a kernel that ignores a storage offset, or reaches past the end of an argument."""
-    # opdeck's own kernels are tested under sanitizers, which spares their first use this.
+    # opdeck's own kernels are tested under sanitizers, so their first use can skip this.
     if all(is_own(builder, kernel, name) for name in kernel.functions):
         return
     for number, sample in enumerate(samples_of(builder, quick=True)):
@@ -56,12 +56,12 @@ def _check_in_larger_storage(builder: Declaration, kernel: Kernel) -> None:
                 check_sample(builder, kernel, replace(sample, args=args, label=label))
 
 
-def _check_quick_samples_further(builder: Declaration, kernel: Kernel) -> None:
+def _check_errors_gradients_and_portability(builder: Declaration, kernel: Kernel) -> None:
     compared: dict[str, set[str]] = {}
     for number, sample in enumerate(samples_of(builder, quick=True)):
         operator = builder.kernel_operators[sample.operator]
         if sample.operator in kernel.functions:
-            check_refusals(builder, kernel, sample)
+            check_bad_arguments(builder, kernel, sample)
             if operator.backward:
                 with locating(builder, number, quick=True):
                     names = check_gradients(builder, kernel, sample)
@@ -83,15 +83,15 @@ def _check_variants(
     own, varied = numbered_samples(builder, operator), set()
     for number, name, sample in variants(operator, own, with_integers=not quick):
         with locating(builder, number, quick=True, changed=name):
-            if _takes(builder, kernel, sample):
+            if _accepts(builder, kernel, sample):
                 varied.add(name)
                 if operator.backward and not quick:
                     check_gradients(builder, kernel, sample, in_subsets=False)
     return varied
 
 
-def _takes(builder: Declaration, kernel: Kernel, sample: Sample) -> bool:
-    """A kernel may refuse a value that its author never gave it, but may not get it wrong."""
+def _accepts(builder: Declaration, kernel: Kernel, sample: Sample) -> bool:
+    """A kernel may raise on a value that its samples never have, but may not be wrong."""
     try:
         check_sample(builder, kernel, sample)
     except Exception as error:

@@ -15,15 +15,16 @@ from .arguments import copy_arguments
 from .results import results_of
 
 _SAMPLES_TRIED = 4
-_CLEAR_CHANGE = 0.03  # as a share of a result's largest value: well above bf16's rounding
+_CLEAR_CHANGE = 0.03  # relative to a result's largest value: well above bf16's rounding
 
 
 def variants(
     operator: Operator, samples: Sequence[tuple[int, Sample]], *, with_integers: bool
 ) -> Iterator[tuple[int, str, Sample]]:
-    """For each scalar, a numbered sample in which a new value changes the reference's results.
+    """For each scalar, a sample in which a new value of it clearly changes the reference's results.
 
-    An integer may be a size on which a kernel relies, so it is not changed in a user's process.
+    It yields the original sample's index, the argument's name and the new sample. An integer may be
+    a size on which a kernel relies, so it is not changed in the check before first use.
     """
     bases = [(number, s) for number, s in samples if _is_plain(s)][:_SAMPLES_TRIED]
     for position, name in enumerate(operator.argument_types):
@@ -49,7 +50,7 @@ def never_varied(operator: Operator, samples: Sequence[Sample]) -> list[str]:
 
 
 def _is_plain(sample: Sample) -> bool:
-    """Any other way to judge a sample may hold only for its own scalars."""
+    """A sample with its own oracle, check or tolerance may be valid only for its own scalars."""
     has_atol = isinstance(sample.atol, Tensor) or sample.atol
     has_values = any(tensor.numel() for tensor in tensors_in(sample.args))
     return has_values and not (sample.exact or sample.oracle or sample.check or has_atol)
@@ -60,7 +61,7 @@ def _other_values(value: object, with_integers: bool) -> list[object]:
     if isinstance(value, bool):
         return [not value]
     if isinstance(value, float):
-        # The second serves as an eps, a rate, a probability or a decay.
+        # The second is valid as an eps, a learning rate, a probability or a decay.
         return [value * 0.75, 0.375]
     if isinstance(value, int) and with_integers:
         return [value + 1, value - 1, value * 2, value // 2]

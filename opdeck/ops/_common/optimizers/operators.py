@@ -1,56 +1,57 @@
-"""A rule's four operators and their checks. reference.py states the contract."""
+"""A rule's four operators and their checks. reference.py describes their arguments."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from string import ascii_lowercase
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opdeck.op_builder import Operator
-from opdeck.op_builder.checks import check_dtype, check_floats, check_shape, require
+from opdeck.op_builder.checks import (
+    check_dtype,
+    check_floats,
+    check_not_expanded,
+    check_shape,
+    require,
+)
 
 from . import blocks, reference
-from .on_lists import OnLists
+from .multi_tensor import MultiTensorOperator
 from .rule import Call, Rule, Tensors
 
 _TYPES = {float: "float", bool: "bool", int: "int", Tensor: "Tensor(z!)"}
 
 
 class Operators:
-    """`lists` and `packed` are indexed by whether the moments have 8 bits.
+    """`lists` and `packed` each hold the operator for float moments, then that for 8-bit ones.
 
-    The packed ones take all the state as two or three tensors: on a CPU, handing a small one over
-    costs as much as updating it.
+    The packed operators take all the state as two or three flat tensors: on a CPU, passing a small
+    tensor to a kernel costs as much as updating it.
     """
 
     def __init__(
         self, rule: Rule, take_step: Callable[[Rule, Call], None] = reference.take_step
     ) -> None:
         self.rule = rule
-        settings = (
-            f"{_TYPES[kind]} {name}" for name, kind in rule.settings.__annotations__.items()
-        )
-        options = ", ".join(
-            [
-                "Tensor? lr_scale, Tensor? grad_scale, Tensor? found_inf",
-                *settings,
-                "bool unscale_grads",
-            ]
-        )
-        self.lists: list[OnLists] = []
+        kinds = rule.settings.__annotations__
+        settings = ", ".join(f"{_TYPES[kind]} {name}" for name, kind in kinds.items())
+        scalars = "Tensor? lr_scale, Tensor? grad_scale, Tensor? found_inf"
+        options = f"{scalars}, {settings}, bool unscale_grads"
+        self.lists: list[MultiTensorOperator] = []
         self.packed: list[Operator] = []
         for has_offsets, name in ((False, f"{rule.name}_"), (True, f"{rule.name}_8bit_")):
             names = [n for n in rule.list_names if has_offsets or n != "offsets"]
-            lists = (f"Tensor({chr(97 + at)}!)[] {n}" for at, n in enumerate(names))
-            on_lists = OnLists(
+            lists = (f"Tensor({ascii_lowercase[at]}!)[] {n}" for at, n in enumerate(names))
+            check = partial(_check, has_offsets=has_offsets)
+            on_lists = MultiTensorOperator(
                 f"{name}({', '.join(lists)}, {options}) -> ()",
-                outputs=partial(
-                    self._on_lists, partial(_check, has_offsets=has_offsets), has_offsets
-                ),
+                outputs=partial(self._on_lists, check, has_offsets),
                 reference=partial(self._on_lists, take_step, has_offsets),
             )
-            state = f"Tensor(c!) moments, {'Tensor(e!) offsets, ' * has_offsets}Tensor(d!) steps"
+            offsets = "Tensor(e!) offsets, " if has_offsets else ""
+            state = f"Tensor(c!) moments, {offsets}Tensor(d!) steps"
             packed = Operator(
                 f"packed_{name}(Tensor(a!)[] params, Tensor(b!)[] grads, {state}, {options}) -> ()",
                 outputs=partial(self._on_pack, _check_packed, has_offsets),
@@ -94,7 +95,8 @@ def _check_packed(
         for param in params:
             check_dtype(moments, param.dtype, "moments")
     rows = len(rule.moments)
-    rows -= rule.moments[-1].is_optional and moments.shape[:1] != (rows,)
+    if rule.moments[-1].is_optional and moments.shape[:1] != (rows,):
+        rows -= 1
     check_shape(moments, (rows, sum(param.numel() for param in params)), "moments")
     require(
         moments.is_contiguous() and steps.is_contiguous(), "moments and steps must be contiguous"
@@ -103,7 +105,8 @@ def _check_packed(
 
 def _check(rule: Rule, call: Call, has_offsets: bool) -> None:
     optional = {"compensations", *(f"{m.key}s" for m in rule.moments if m.is_optional)}
-    optional |= set() if has_offsets else {"offsets"}
+    if not has_offsets:
+        optional.add("offsets")
     given = zip(rule.list_names, call.lists, strict=True)
     lists = {name: tensors for name, tensors in given if tensors or name not in optional}
     _check_lists(rule, call, lists, has_offsets=has_offsets)
@@ -138,10 +141,8 @@ def _check_lists(rule: Rule, call: Call, lists: dict[str, Tensors], *, has_offse
                     if name not in ("params", "grads"):
                         check_dtype(tensor, torch.float32 if wide else param.dtype, label)
                 check_shape(tensor, param.shape, label)
-                if (name != "grads" or call.unscale_grads) and not tensor.is_contiguous():
-                    pairs = zip(tensor.shape, tensor.stride(), strict=True)
-                    expanded = any(size > 1 and stride == 0 for size, stride in pairs)
-                    require(not expanded, label, " is expanded, so it cannot be written in place")
+                if name != "grads" or call.unscale_grads:
+                    check_not_expanded(tensor, label)
 
 
 def _check_offsets(rule: Rule, offsets: Tensor, count: int, name: str) -> None:

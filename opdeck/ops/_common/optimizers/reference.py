@@ -5,7 +5,7 @@ The lists run in parallel, and one call may mix dtypes and layouts:
 - `grads` have any float dtype. They are written only under `unscale_grads`.
 - The moments share a dtype, which is the parameter's or fp32. An optional one's list may be empty.
   In the 8-bit operators they are uint8 codes, with int16 `offsets` of shape `[blocks, moments]`.
-- `compensations` (or an empty list) hold what rounding took from each parameter, in its dtype.
+- `compensations` (or an empty list) hold each parameter's rounding error, in its dtype.
 - `steps` hold one fp32 value each, the count of steps so far. The call adds one.
 
 `lr_scale`, `grad_scale` and `found_inf` hold one fp32 value each. The rate is `lr * lr_scale`,
@@ -68,9 +68,9 @@ class _Parameter:
 
     def write_value(self, value: Tensor) -> None:
         self.write(param := self.call.params[self.index], value)
-        if rests := self.call.compensations:
+        if compensations := self.call.compensations:
             lost = value - force_rounding(param)
-            self.write(rests[self.index], lost.nan_to_num_(0.0, 0.0, 0.0))
+            self.write(compensations[self.index], lost.nan_to_num_(0.0, 0.0, 0.0))
 
 
 def _first_pass(p: _Parameter) -> None:
@@ -104,7 +104,7 @@ def _second_pass(p: _Parameter) -> None:
 
 
 def trust_ratios(squares: Tensor, least: float, most: float) -> Tensor:
-    """1 where a norm is zero."""
+    """LAMB's trust ratios, from each row's squared norms. A ratio is 1 if either norm is zero."""
     own, direction = squares[..., 0].sqrt(), squares[..., 1].sqrt()
     return (own / direction).clamp(least, most).masked_fill((own == 0) | (direction == 0), 1)
 
@@ -112,15 +112,18 @@ def trust_ratios(squares: Tensor, least: float, most: float) -> Tensor:
 def unpack(
     rule: Rule, params: Tensors, moments: Tensor, offsets: Tensor | None, steps: Tensor
 ) -> list[list[Tensor]]:
-    """Packed state as the lists of state, which are views of it.
+    """The lists of state for each parameter, as views of the packed state.
 
-    `moments` has a row for each one in use, in which the parameters' values lie end to end, as
-    their blocks do in `offsets`. `steps` has one value for each parameter.
+    `moments` has a row for each moment in use, in which the parameters' values are concatenated, as
+    their blocks are in `offsets`. `steps` has one value for each parameter.
     """
     sizes = [param.numel() for param in params]
     rows = [
         [part.view(param.shape) for part, param in zip(row.split(sizes), params, strict=True)]
         for row in moments
     ]
-    own = [] if offsets is None else list(offsets.split(list(map(blocks.count, sizes))))
-    return [*rows, *[[]] * (len(rule.moments) - len(rows)), [], own, list(steps.unbind())]
+    if len(rows) < len(rule.moments):  # the optional moment is not in use
+        rows.append([])
+    compensations: list[Tensor] = []
+    split_offsets = [] if offsets is None else list(offsets.split(list(map(blocks.count, sizes))))
+    return [*rows, compensations, split_offsets, list(steps.unbind())]

@@ -1,4 +1,4 @@
-"""What one optimizer declares."""
+"""The declaration of one optimizer's update rule."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ class Moment(NamedTuple):
 
 
 class TorchStep(NamedTuple):
-    """torch's fused operator for a rule, with its options but for `lr`."""
+    """torch's own fused operator for a rule, with all its keyword arguments except `lr`."""
 
     operator: str
     options: dict[str, float | bool]
@@ -30,17 +30,21 @@ class TorchStep(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """`settings` is a NamedTuple of floats and bools, which starts with `lr` and has `maximize`.
+    """An update rule.
 
-    `advance(value, grad, moments, rate, step, settings)` gives the new value and moments.
-
-    A rule with `direction` needs each tensor's norms. Its `advance` gives only the moments, and its
-    step is `direction(value, moments, step, settings)` times `rate` and times the parameter's norm
-    over the direction's, between the settings' `min_ratio` and `max_ratio`. Its settings end in
-    `squares`, fp32 `[tensors, 2]`, and `passes`. The first pass leaves the two squared norms there
-    and the second reads them, so a caller can add up the shards' between the two.
-
-    `in_torch(call)` gives torch's own step that does the same, if there is one.
+    Attributes:
+        name: The op's name.
+        moments: Its state for each parameter.
+        settings: A NamedTuple class of floats and bools, which starts with `lr` and has `maximize`.
+        advance: `advance(value, grad, moments, rate, step, settings)` returns the new value and
+            moments.
+        direction: For a rule that needs each tensor's norms, such as LAMB. `advance` then changes
+            only the moments. The update is `direction(value, moments, step, settings)` times `rate`
+            times the trust ratio: the parameter's norm over the direction's, clamped to the
+            settings' `min_ratio` and `max_ratio`. The settings end in `squares`, fp32 `[tensors,
+            2]`, and `passes`. The first pass writes the two squared norms to `squares` and the
+            second reads them, so a caller can all-reduce them in between.
+        in_torch: `in_torch(call)` returns torch's equivalent fused step, if there is one.
     """
 
     name: str
@@ -56,12 +60,12 @@ class Rule:
         return ("params", "grads", *moments, "compensations", "offsets", "steps")
 
     def divisor_of(self, number: int, moments: Tensors) -> Tensor | None:
-        """As in Adam, a moment with a sign is divided by the root of the next, if that has none."""
+        """As in Adam, a signed moment is divided by the root of the next, if that is unsigned."""
         signs = [m.is_signed for m in self.moments[number : number + 2] if not m.is_optional]
         return moments[number + 1] if signs == [True, False] else None
 
     def parsed(self, args: Sequence[Any], *, has_offsets: bool) -> "Call":
-        """The arguments of an operator on lists."""
+        """The positional arguments of a multi-tensor operator, as a `Call`."""
         count = len(self.moments) + 4 + has_offsets
         params, grads, *moments, compensations = args[: len(self.moments) + 3]
         offsets, steps = args[count - 2] if has_offsets else (), args[count - 1]
@@ -70,7 +74,10 @@ class Rule:
         )
 
     def options(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        return (*args[:3], self.settings(*args[3:-1]), args[-1] and args[1] is not None)
+        """The last five fields of a `Call`, from the arguments that follow the state."""
+        lr_scale, grad_scale, found_inf, *settings, unscale_grads = args
+        unscale_grads = unscale_grads and grad_scale is not None
+        return lr_scale, grad_scale, found_inf, self.settings(*settings), unscale_grads
 
 
 class Call(NamedTuple):
@@ -99,5 +106,5 @@ class Call(NamedTuple):
 
 
 def one_minus_power(beta: float, step: Tensor) -> Tensor:
-    """`1 - beta**step`, which computed as written loses half of fp32's digits."""
+    """`1 - beta**step`, without the cancellation that would lose half of fp32's digits."""
     return -(step * math.log(beta)).expm1() if beta else step.new_ones(())

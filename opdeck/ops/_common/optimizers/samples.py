@@ -27,12 +27,17 @@ _SCALING: dict[str, Any] = {"grad_scale": torch.tensor(4.0), "found_inf": torch.
 
 
 class Sampler:
-    """`usual` settings should lift every term above the tolerance, with a large rate, decay and
-    eps. `unusual` ones differ from them in every setting, and take the other branches.
+    """The `samples` function of one optimizer's op.
 
-    All kernels give the same 8-bit codes only if fp32 rounds no moment. So the unusual betas and
-    decay have few bits, and `exact` has such values in place of the usual ones. `further` are the
-    rule's own cases, by label.
+    Args:
+        rule: Its update rule.
+        usual: Settings with a learning rate, decay and eps large enough for every term to show
+            above the tolerance.
+        unusual: Settings that differ from those in every value, and take the other branches.
+        exact: Replaces usual settings in the samples with 8-bit moments. All kernels give the same
+            codes only if fp32 rounds no moment, so these betas, like the unusual ones, have few
+            bits.
+        further: The rule's own cases, by label.
     """
 
     def __init__(
@@ -59,7 +64,7 @@ class Sampler:
             yield from self._in_every_layout(generator)
 
     def _quick(self, generator: torch.Generator) -> Iterator[Sample]:
-        """Each of the four operators meets both sets of settings."""
+        """Each of the four operators is called with both the usual and the unusual settings."""
         sample, everything, packed = partial(self.sample, generator), self.everything, self.packed
         mixed = [normal(generator, 83, dtype=dtype) for dtype in FLOAT_TYPES]
         ragged, aligned = (
@@ -68,8 +73,7 @@ class Sampler:
         )
         halves = _params(generator, _BF16, (83,))
         yield sample("three dtypes", mixed)
-        yield (full := sample("every option", ragged, is_strided=True, **everything))
-        yield packed(full)
+        yield from self._and_packed(sample("every option", ragged, is_strided=True, **everything))
         # A loss scale that is not written back, and leaves gradients that are smaller than eps.
         scales: _Settings = {"grad_scale": torch.tensor(1024.0), "lr_scale": torch.tensor(3.0)}
         yield sample("aligned", aligned, **scales)
@@ -77,20 +81,19 @@ class Sampler:
         yield sample("compensated", halves, compensated=True, state=_F32)
         yield sample("an overflow", mixed[:1], **{**everything, "found_inf": torch.tensor(2.0)})
 
-        yield (
-            full := sample(
-                "8 bits, every option", ragged, state=_CODES, is_strided=True, **everything
-            )
-        )
-        yield packed(full)
-        yield (ranges := self._with_every_range(generator))
-        yield packed(ranges)
+        full = sample("8 bits, every option", ragged, state=_CODES, is_strided=True, **everything)
+        yield from self._and_packed(full)
+        yield from self._and_packed(self._with_every_range(generator))
         yield sample("8 bits, compensated", halves, compensated=True, state=_CODES)
         yield sample("8 bits, a skipped step", halves, state=_CODES, found_inf=torch.tensor(1.0))
         if self._rule.direction:
             for state, passes in ((None, FIRST_PASS), (_CODES, SECOND_PASS)):
-                yield (part := sample(f"pass {passes}", aligned, state=state, passes=passes))
-                yield packed(part)
+                one_pass = sample(f"pass {passes}", aligned, state=state, passes=passes)
+                yield from self._and_packed(one_pass)
+
+    def _and_packed(self, sample: Sample) -> Iterator[Sample]:
+        yield sample
+        yield self.packed(sample)
 
     def _for_every_rule(self, generator: torch.Generator) -> Iterator[Sample]:
         sample, everything = partial(self.sample, generator), self.everything
@@ -112,7 +115,7 @@ class Sampler:
                 passes = FIRST_PASS if state else SECOND_PASS
                 both.append(sample(f"{kind}, pass {passes}", few, state=state, passes=passes))
             for each in both:
-                yield from (each, self.packed(each))
+                yield from self._and_packed(each)
             params = [normal(generator, *shape, dtype=_BF16) for shape in _RAGGED]
             options: _Settings = {"state": state or _F32, "compensated": True, "is_strided": True}
             yield sample(f"{kind}, compensated", params, **options)
@@ -131,14 +134,14 @@ class Sampler:
         yield extreme
 
     def _in_every_dtype(self, generator: torch.Generator) -> Iterator[Sample]:
-        sample, everything, packed = partial(self.sample, generator), self.everything, self.packed
+        sample, everything = partial(self.sample, generator), self.everything
         for dtype in FLOAT_TYPES:
             params = _params(generator, dtype, (), (1,), (7,), (0, 4), (3, 64), (8193,), (300, 170))
             yield sample(f"many shapes, {dtype}", params)
-            yield (full := sample(f"many shapes and every option, {dtype}", params, **everything))
-            yield packed(full)
-            yield (coded := sample(f"8 bits, {dtype}", params[:-1], state=_CODES, **everything))
-            yield packed(coded)
+            full = sample(f"many shapes and every option, {dtype}", params, **everything)
+            yield from self._and_packed(full)
+            coded = sample(f"8 bits, {dtype}", params[:-1], state=_CODES, **everything)
+            yield from self._and_packed(coded)
             few = _params(generator, dtype, (83,), (2, 16))
             yield sample(f"fp32 moments, {dtype}", few, state=_F32, has_all=True)
             for grad in FLOAT_TYPES:
@@ -188,6 +191,11 @@ class Sampler:
         is_strided: bool = False,
         **options: Any,
     ) -> Sample:
+        """A call on `params`, with random gradients and state.
+
+        `grad` and `state` are their dtypes, where uint8 means 8-bit moments. `has_all` includes the
+        optional moment. `options` override the usual settings.
+        """
         rule, is_coded = self._rule, state is _CODES
         if is_coded:  # decay may be added to the gradients, which must have few bits
             params = [(param * 16).round() / 16 for param in params]
@@ -198,9 +206,12 @@ class Sampler:
 
         grads, moments = like_params(grad), []
         for moment in rule.moments:
-            values = like_params(_F32 if is_coded else state) * (has_all or not moment.is_optional)
+            values = like_params(_F32 if is_coded else state)
+            if moment.is_optional and not has_all:
+                values = []
             moments.append(values if moment.is_signed else [t.square_().add_(0.01) for t in values])
-        lists = [*moments, [p * (torch.finfo(p.dtype).eps / 4) for p in params] * compensated]
+        compensations = [p * (torch.finfo(p.dtype).eps / 4) for p in params] if compensated else []
+        lists = [*moments, compensations]
         offsets = []
         if is_coded:
             grads = [values.mul_(16).round_().div_(16) for values in grads]
@@ -226,14 +237,14 @@ class Sampler:
             *settings,
             bool(options.get("unscale_grads")),
         )
-        found = Sample(f"{rule.name}_{'8bit_' * is_coded}", args, label)
+        found = Sample(f"{rule.name}_8bit_" if is_coded else f"{rule.name}_", args, label)
         if options.get("found_inf"):
             return replace(found, exact=True)
         halves = [t.dtype for t in (*params, *moments[0]) if t.dtype in HALF_TYPES]
         unit = max((torch.finfo(dtype).eps for dtype in halves), default=0.0)
         if compensated:
             # A parameter near a tie may round either way, which moves its compensation by a whole
-            # unit. So each part is held loosely, and their sum tightly.
+            # ULP. So each of the two gets a loose tolerance, and their sum a tight one.
             is_tight = not (rule.direction and state is None)
             check = partial(self._check_sums, is_coded) if is_tight else None
             return replace(found, check=check, atol=8 * unit)
@@ -266,6 +277,7 @@ class Sampler:
         return offsets
 
     def packed(self, sample: Sample) -> Sample:
+        """The same call, for the packed operator."""
         call = self._rule.parsed(sample.args, has_offsets="8bit" in sample.operator)
         rows = [torch.cat([tensor.flatten() for tensor in row]) for row in call.moments if row]
         offsets = [torch.cat(list(call.offsets))] if call.offsets else []

@@ -1,4 +1,8 @@
-"""torch's own fused step, for a device where ours would be some twenty calls for each tensor."""
+"""Falls back to torch's own fused step on a device that has no kernel of opdeck's.
+
+The reference would make some twenty calls for each tensor there. torch's step is used only after a
+trial in which it agrees with the reference.
+"""
 
 from collections.abc import Hashable
 
@@ -17,7 +21,7 @@ _verdicts: dict[Hashable, bool] = {}
 
 
 def has_one_layout(call: Call) -> bool:
-    """torch's kernels take one dtype, and walk all the tensors' memory alike."""
+    """Whether all tensors are contiguous and of one dtype, as torch's fused kernels require."""
     if call.compensations or call.offsets or not call.params:
         return False
     dtype = call.params[0].dtype
@@ -26,11 +30,11 @@ def has_one_layout(call: Call) -> bool:
 
 
 def take_step(rule: Rule, call: Call) -> bool:
-    """False, with nothing changed, if torch has no such step for this device and these settings."""
+    """Returns False, with nothing changed, if torch has no correct step for this call."""
     if rule.in_torch is None or (fused := rule.in_torch(call)) is None:
         return False
     like = call.params[0]
-    # Weight decay or a large eps can hide from one group's trial what would harm another group.
+    # Weight decay or a large eps can hide an error, so each combination gets a trial of its own.
     in_use = tuple(map(bool, fused.options.values()))
     key = (fused.operator, like.device, like.dtype, call.settings.eps, in_use)
     if key not in _verdicts:

@@ -1,4 +1,4 @@
-"""One call of a rule's operators, for callers that check several before they run one."""
+"""One call of a rule's operators, which can be checked before it is run."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,14 +19,14 @@ from .operators import Operators
 from .reference import trust_ratios
 from .rule import FIRST_PASS, SECOND_PASS
 
-_ONE_LAYOUT = "has one layout"  # a key of the operator's notes
+_ONE_LAYOUT = "has one layout"  # a key in the operator's CallCache
 
 
 class Update:
-    """`lists` go by the rule's `list_names`, and `settings` by its settings' fields.
+    """`lists` follow the rule's `list_names`, and `settings` has the fields of its settings.
 
-    `packed` has the tensors of which all the state in `lists` is a view, if it is. `add_shards`
-    adds the other ranks' squared norms to this rank's, for a rule that needs them.
+    If all the state in `lists` is a view of a few flat tensors, `packed` has those.
+    `all_reduce_norms` sums the squared norms over the ranks in place, for a rule that needs norms.
     """
 
     def __init__(
@@ -39,9 +39,9 @@ class Update:
         found_inf: Tensor | None,
         unscale_grads: bool = False,
         packed: tuple[Tensor, ...] | None = None,
-        add_shards: Callable[[Tensor], None] | None = None,
+        all_reduce_norms: Callable[[Tensor], None] | None = None,
     ) -> None:
-        self.lists, self._packed, self._add_shards = lists, packed, add_shards
+        self.lists, self._packed, self._all_reduce_norms = lists, packed, all_reduce_norms
         params, rule, has_offsets = lists[0], operators.rule, bool(lists[-2])
         self._rule = rule
         self._on_lists, self._on_pack = operators.lists[has_offsets], operators.packed[has_offsets]
@@ -49,7 +49,9 @@ class Update:
         self.device = device = params[0].device if params else torch.device("cpu")
         lr, lr_scale = settings["lr"], None
         if isinstance(lr, Tensor) and (lr.device == device or not lr.is_cpu):
-            lr, lr_scale = 1.0, lr  # read by the kernel: no wait, and a graph sees it change
+            # The kernel reads the tensor, so the host does not wait and a captured graph sees
+            # changes.
+            lr, lr_scale = 1.0, lr
         scalars: tuple[Any, ...] = (lr_scale, grad_scale, found_inf)
         self.scalars = [_as_scalar(t, device) for t in scalars]
         self.unscale_grads = unscale_grads and grad_scale is not None
@@ -64,21 +66,21 @@ class Update:
     def check(self) -> None:
         """Raise whatever `run` would, and change nothing."""
         if self.device.type == "cpu":
-            # The kernel's own checks, stopped by `found_inf`, are much quicker than Python's.
+            # With `found_inf` set, the kernel only runs its checks, which are faster than Python's.
             self._call([*self.scalars[:2], torch.ones((), dtype=torch.float32, device="cpu")])
         else:
             self._on_lists.check_once(*self._given, *self._options(self.scalars))
 
     def run(self) -> None:
-        if self._add_shards is None:
+        if self._all_reduce_norms is None:
             self._call(self.scalars)
         else:
             self._call(self.scalars, passes=FIRST_PASS)
-            self._add_shards(self._settings["squares"])
+            self._all_reduce_norms(self._settings["squares"])
             self._call(self.scalars, passes=SECOND_PASS)
         if torch.compiler.is_compiling():  # the compiler counts writes itself
             return
-        # Graphs save parameters and gradients. To do this for state too would take a tenth longer.
+        # Autograd saves parameters and gradients, but not state. Marking that too would add 10%.
         increment_version(self.lists[0])
         if self.unscale_grads:
             increment_version(self.lists[1])
@@ -93,32 +95,33 @@ class Update:
     def _call(self, scalars: Sequence[Tensor | None], **changes: Any) -> None:
         rest = self._options(scalars, **changes)
         try:
-            # Below autograd, its fallback is spared a walk through every tensor.
-            skips = nullcontext if torch.compiler.is_compiling() else below_autograd
-            with torch.no_grad(), skips():
+            # This dispatch_guard autograd's fallback, which would walk through every tensor.
+            dispatch_guard = nullcontext if torch.compiler.is_compiling() else below_autograd
+            with torch.no_grad(), dispatch_guard():
                 if self._packed:
                     self._on_pack(*self.lists[:2], *self._packed, *rest)
-                elif any(len(tensors) for tensors in self.lists) and (
-                    self.device.type == "cpu" or not self._took_torchs_step(rest)
-                ):
+                    return
+                if not any(len(tensors) for tensors in self.lists):
+                    return
+                if self.device.type == "cpu" or not self._try_torchs_step(rest):
                     self._on_lists(*self._given, *rest)
-        except NotImplementedError:  # the dispatcher's word for a sparse tensor, among others
+        except NotImplementedError:  # as the dispatcher raises for a sparse tensor
             self._on_lists.check(*self._given, *rest)
             raise
 
-    def _took_torchs_step(self, options: tuple[Any, ...]) -> bool:
-        """On a device with no kernel of ours, if torch has one for these tensors and settings."""
+    def _try_torchs_step(self, options: tuple[Any, ...]) -> bool:
+        """Run torch's own fused step, if it suits the call and the device has no kernel of ours."""
         rule, operator = self._rule, self._on_lists
         if torch.compiler.is_compiling() or any(scalar is not None for scalar in options[:3]):
             return False
         builder = DEFINED[f"{operator.overload.namespace}::{rule.name}"]
         if rule.in_torch is None or has_kernel(builder, operator.name, self.device.type):
             return False
-        notes = operator.check_once(*self._given, *options)
+        cache = operator.check_once(*self._given, *options)
         call = rule.parsed((*self._given, *options), has_offsets=bool(self.lists[-2]))
-        if _ONE_LAYOUT not in notes:
-            notes[_ONE_LAYOUT] = stock.has_one_layout(call)
-        return notes[_ONE_LAYOUT] and stock.take_step(rule, call)
+        if _ONE_LAYOUT not in cache:
+            cache[_ONE_LAYOUT] = stock.has_one_layout(call)
+        return cache[_ONE_LAYOUT] and stock.take_step(rule, call)
 
 
 def _as_scalar(value: Tensor | None, device: torch.device) -> Tensor | None:
@@ -138,7 +141,7 @@ def _checked(name: str, value: float | Tensor, kind: type[float]) -> float:
 
 
 def check_betas(betas: Sequence[float | Tensor]) -> dict[str, float]:
-    """As settings."""
+    """Check `betas`, and return them under their names in a rule's settings."""
     require(len(betas) == 2, "betas must be two numbers, not ", betas)
     beta1, beta2 = (float(beta) for beta in betas)
     require(0 <= beta1 < 1 and 0 <= beta2 < 1, "betas must lie in [0, 1), not ", (beta1, beta2))

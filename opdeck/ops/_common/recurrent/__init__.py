@@ -1,1 +1,1 @@
-"""What the ops share that carry a state from token to token, and write it in place."""
+"""Shared by the recurrent ops, which update a state in place from token to token."""

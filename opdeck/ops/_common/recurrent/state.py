@@ -6,13 +6,11 @@ from torch import Tensor
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import is_transformed
 from opdeck.op_builder import Operator
-from opdeck.op_builder.checks import require
+from opdeck.op_builder.checks import check_not_expanded
 
 
 def check_writable(state: Tensor) -> None:
-    pairs = zip(state.shape, state.stride(), strict=True)
-    is_expanded = state.numel() > 0 and any(size > 1 and stride == 0 for size, stride in pairs)
-    require(not is_expanded, "state is expanded, so it cannot be written in place")
+    check_not_expanded(state, "state")
 
 
 def advance(operator: Operator, state: Tensor, *args: object) -> Tensor:

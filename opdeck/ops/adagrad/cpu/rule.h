@@ -1,4 +1,4 @@
-// Adagrad's rule on the CPU, as _optimizers/loop.h describes one.
+// Adagrad's rule on the CPU. _common/optimizers/cpu/loop.h describes what a rule must have.
 #pragma once
 
 #include <opdeck/simd.h>

@@ -1,4 +1,4 @@
-// Adam's rule on the CPU, as _optimizers/loop.h describes one.
+// Adam's rule on the CPU. _common/optimizers/cpu/loop.h describes what a rule must have.
 #pragma once
 
 #include <opdeck/simd.h>

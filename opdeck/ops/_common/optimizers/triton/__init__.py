@@ -1,4 +1,4 @@
-"""An optimizer on a GPU: updates the tensors of like dtypes in one launch."""
+"""An optimizer step on a GPU, which updates all tensors of the same dtypes in one launch."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ from triton import JITFunction
 
 from opdeck.op_builder import Sample
 from opdeck.op_builder.checks import refusal
-from opdeck.ops._common.optimizers.on_lists import Notes, TakesNotes
+from opdeck.ops._common.optimizers.multi_tensor import CallCache, KernelWithCache
 from opdeck.ops._common.optimizers.rule import FIRST_PASS, SECOND_PASS, Call, Rule
 from opdeck.ops._common.optimizers.samples import Sampler
 from opdeck.ops._common.triton import divide_up, is_capturing, launch, warps_for
@@ -26,25 +26,27 @@ _BLOCK = 2048
 _MOST_IN_A_LAUNCH = programs.MOST.value
 
 _Factors = tuple[float | tuple[float, ...], ...]
-Arrays = Sequence[Tensor]  # one parameter's, in the programs' order
+Arrays = Sequence[Tensor]  # one parameter's, in the order of the kernels' `arrays`
 
 
 class _Batch(NamedTuple):
-    """Parameters of like dtypes that share a launch, with the first three rows of its table."""
+    """Parameters of the same dtypes that share a launch, and the first three rows of its table."""
 
     members: list[int]
     head: "array[int]"
     blocks: int
 
 
-class _Order(NamedTuple):
+class _Grouping(NamedTuple):
+    """The parameters that share launches, those that get one each, and every parameter's size."""
+
     batches: list[_Batch]
-    loners: list[int]
+    singles: list[int]
     nbytes: tuple[int, ...]
 
 
 class _Pass(NamedTuple):
-    """The arguments with which both programs end."""
+    """The trailing arguments of `one_tensor` and `many_tensors`. programs.py describes them."""
 
     scalars: tuple[Tensor | None, ...]
     factors: _Factors
@@ -58,6 +60,14 @@ class _Pass(NamedTuple):
         return not self.flags[5]
 
     @property
+    def is_coded(self) -> bool:
+        return bool(self.flags[3])
+
+    @property
+    def squares(self) -> Tensor | None:
+        return self.scalars[3]
+
+    @property
     def found_inf(self) -> Tensor | None:
         return self.scalars[2]
 
@@ -67,8 +77,11 @@ def kernels_for(
     factors: Callable[..., Sequence[float]],
     advance: JITFunction,
     direction: JITFunction | None = None,
-) -> tuple[TakesNotes, TakesNotes]:
-    """The functions of the two operators on lists. `factors(settings)` gives the rule's own."""
+) -> tuple[KernelWithCache, KernelWithCache]:
+    """The kernel functions of the two multi-tensor operators, for float and for 8-bit moments.
+
+    `factors(settings)` returns the numbers that `advance` and `direction` take.
+    """
 
     def passes_of(call: Call) -> Iterator[_Pass]:
         s = call.settings
@@ -85,73 +98,78 @@ def kernels_for(
                     scalars, numbers, advance, direction, (*flags, *coded, bit == SECOND_PASS)
                 )
 
-    def kernel(has_offsets: bool, *args: Any, notes: Notes | None = None) -> None:
+    def kernel(has_offsets: bool, *args: Any, cache: CallCache | None = None) -> None:
         if (call := rule.parsed(args, has_offsets=has_offsets)).params:
-            _take_step(rule, call, list(passes_of(call)), notes or {})
+            _take_step(rule, call, list(passes_of(call)), cache or {})
 
-    return TakesNotes(kernel, False), TakesNotes(kernel, True)
+    return KernelWithCache(kernel, False), KernelWithCache(kernel, True)
 
 
 def logarithm(beta: float, is_corrected: bool) -> float:
-    """For `one_minus_exp(step * this)`. e**-1e3 is 0, which corrects nothing."""
+    """log(beta), for `one_minus_exp(step * log)`. -1e3 makes that 1, which is no correction."""
     return math.log(beta) if beta and is_corrected else -1e3
 
 
-def _take_step(rule: Rule, call: Call, passes: list[_Pass], notes: Notes) -> None:
-    params, absent = call.params, [()] * (3 - len(call.moments))
-    lists = [params, call.grads, *call.moments, *absent, call.compensations, call.offsets]
+def _take_step(rule: Rule, call: Call, passes: list[_Pass], cache: CallCache) -> None:
+    params, missing = call.params, [()] * (3 - len(call.moments))
+    lists = [params, call.grads, *call.moments, *missing, call.compensations, call.offsets]
     given, is_coded = [tensors for tensors in lists[:-1] if tensors], bool(call.offsets)
-    order = notes.get(_Order) or notes.setdefault(_Order, _order(given, is_coded))
+    grouping = cache.get(_Grouping) or cache.setdefault(_Grouping, _group(given, is_coded))
     addresses = [list(map(Tensor.data_ptr, tensors)) for tensors in (call.steps, *lists)]
-    names = [*rule.list_names[: 2 + len(call.moments)], *absent, "compensations", "offsets"]
+    names = [*rule.list_names[: 2 + len(call.moments)], *missing, "compensations", "offsets"]
     for name, row in zip(names, addresses[1:], strict=True):
         # Sharding libraries free a storage and keep its shape.
-        if not all(row) and (freed := [i for i, a in enumerate(row) if order.nbytes[i] and not a]):
-            raise refusal(f"{name}[{freed[0]}] has no memory")
+        if not all(row):
+            for i, address in enumerate(row):
+                if grouping.nbytes[i] and not address:
+                    raise refusal(f"{name}[{i}] has no memory")
 
-    # The parameter stands in for an absent array, which the programs then leave alone.
+    # The parameter is a placeholder for each missing array, which the kernels never touch.
     arrays = [tensors or params for tensors in lists]
     present = [row for row in addresses[1:-1] if row]
     addresses = [row or addresses[1] for row in addresses]
     # A table is copied from the host, which a graph could not do again when it is replayed.
-    if is_capturing(params[0].device) or _overlap(tuple(addresses[1]), order.nbytes):
-        order = order._replace(batches=[], loners=list(range(len(params))))
+    if is_capturing(params[0].device) or _overlap(tuple(addresses[1]), grouping.nbytes):
+        grouping = grouping._replace(batches=[], singles=list(range(len(params))))
     elif math.gcd(*itertools.chain(*present)) % 16:
         columns = enumerate(zip(*present, strict=True))
-        order = _order(given, is_coded, {i for i, column in columns if math.gcd(*column) % 16})
-    for batch in order.batches:
+        grouping = _group(given, is_coded, {i for i, column in columns if math.gcd(*column) % 16})
+    for batch in grouping.batches:
         _update_many([each[batch.members[0]] for each in arrays], addresses, batch, passes)
     for each_pass in passes:
-        for i in order.loners:
+        for i in grouping.singles:
             _update_one([each[i] for each in arrays], call.steps[i], i, each_pass)
 
 
-def _order(
+def _group(
     lists: Sequence[Sequence[Tensor]], is_coded: bool, unaligned: Container[int] = ()
-) -> _Order:
+) -> _Grouping:
     alike: dict[tuple[torch.dtype, ...] | None, list[int]] = defaultdict(list)
     for i, arrays in enumerate(zip(*lists, strict=True)):
         shares = arrays[0].numel() and i not in unaligned and _is_flat(arrays, is_coded)
         alike[tuple(tensor.dtype for tensor in arrays) if shares else None].append(i)
-    loners, batches = alike.pop(None, []), []
+    singles, batches = alike.pop(None, []), []
     for indices in alike.values():
         if len(indices) == 1:
-            loners += indices
+            singles += indices
             continue
         for start in range(0, len(indices), _MOST_IN_A_LAUNCH):
             members = indices[start : start + _MOST_IN_A_LAUNCH]
             sizes = [lists[0][i].numel() for i in members]
             *firsts, blocks = itertools.accumulate((divide_up(n, _BLOCK) for n in sizes), initial=0)
             batches.append(_Batch(members, array("Q", firsts + sizes + members), blocks))
-    return _Order(batches, loners, tuple(param.nbytes for param in lists[0]))
+    return _Grouping(batches, singles, tuple(param.nbytes for param in lists[0]))
 
 
 def _is_flat(arrays: Arrays, is_coded: bool) -> bool:
-    """Whether each fills one block of memory, and all in the same order: for codes, the logical."""
+    """Whether each fills one block of memory, and all with the same layout.
+
+    8-bit moments must be contiguous, since their blocks follow the logical order.
+    """
     if (is_contiguous := all(map(Tensor.is_contiguous, arrays))) or is_coded:
         return is_contiguous
-    order = sorted(range(arrays[0].dim()), key=arrays[0].stride, reverse=True)
-    return all(tensor.permute(order).is_contiguous() for tensor in arrays)
+    dims = sorted(range(arrays[0].dim()), key=arrays[0].stride, reverse=True)
+    return all(tensor.permute(dims).is_contiguous() for tensor in arrays)
 
 
 @lru_cache(64)
@@ -168,19 +186,19 @@ def _partials(each_pass: _Pass, like: Tensor, blocks: int) -> Tensor | None:
 
 def _add_squares(partials: Tensor | None, each_pass: _Pass, count: int, *where: Any) -> None:
     if partials is not None:
-        args = (partials, each_pass.scalars[3], each_pass.found_inf, *where, _BLOCK)
+        args = (partials, each_pass.squares, each_pass.found_inf, *where, _BLOCK)
         launch(programs.add_squares, partials.device, count, *args)
 
 
 def _update_one(arrays: Arrays, step: Tensor, index: int, each_pass: _Pass) -> None:
-    moments, compensated, unscales, is_coded, *_ = each_pass.flags
+    moments, compensated, unscales, *_ = each_pass.flags
     found_inf, size = each_pass.found_inf, arrays[0].numel()
-    copies = (
-        {} if _is_flat(arrays[:-1], bool(is_coded)) else {id(t): t.contiguous() for t in arrays}
-    )
+    copies = {}
+    if not _is_flat(arrays[:-1], each_pass.is_coded):
+        copies = {id(tensor): tensor.contiguous() for tensor in arrays}
     flat = tuple(copies.get(id(tensor), tensor) for tensor in arrays)
-    if each_pass.is_first:  # a launch has no order among its programs, so none of them can count
-        if is_coded:
+    if each_pass.is_first:  # programs run in any order, so none of them can count the step
+        if each_pass.is_coded:
             launch(programs.count_coded_step, step.device, 1, step, found_inf, num_warps=1)
         else:
             step.add_(1 if found_inf is None else found_inf.reshape(()) == 0)
@@ -199,14 +217,14 @@ def _update_many(
 ) -> None:
     device, members, values = like[0].device, batch.members, batch.head[:]
     is_run = members[-1] - members[0] < len(members)
-    for row in addresses:  # unsigned, because Intel's have their top bit set
+    for row in addresses:  # unsigned, since addresses on Intel's GPUs have their top bit set
         values.fromlist(row[members[0] : members[-1] + 1] if is_run else [row[i] for i in members])
     table = torch.frombuffer(values, dtype=torch.int64)
     if device.type != "cpu":  # from pinned memory, the host does not wait for the copy
         table = table.pin_memory().to(device, non_blocking=True)
     for each_pass in passes:
         if each_pass.is_first:
-            counted = (table, len(members), each_pass.found_inf, bool(each_pass.flags[3]))
+            counted = (table, len(members), each_pass.found_inf, each_pass.is_coded)
             launch(programs.count_steps, device, 1, *counted)
         partials = _partials(each_pass, table, batch.blocks)
         args = (tuple(like), table, len(members), partials, *each_pass)

@@ -1,4 +1,4 @@
-"""Holds a reference to what every device has, by running it on tensors that have no values."""
+"""Checks that a reference uses only what every device supports, by running it on meta tensors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -42,7 +42,7 @@ def _number_types(args: Args) -> set[torch.dtype]:
 
 
 def check_portable(name: str, reference: Callable[..., Any], args: tuple[Any, ...]) -> None:
-    """Reading a value fails there, and so does a shape that depends on one."""
+    """Raise `AssertionError` if a lazy device could not trace the reference on these arguments."""
     meta_args = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), args)
     try:
         with torch.no_grad(), _Lazy():

@@ -1,4 +1,4 @@
-"""Checks that a kernel refuses bad arguments as the reference does."""
+"""Checks that a kernel rejects invalid arguments with the same errors as the reference."""
 
 from collections.abc import Iterator
 
@@ -17,15 +17,15 @@ from .arguments import Arguments, copy_arguments, device_for
 from .failures import require, showing
 
 
-def check_refusals(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
-    """Spoils each argument in turn. The kernel must then raise just what the reference does."""
+def check_bad_arguments(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
+    """Corrupt each argument in turn. The kernel must raise exactly what the reference does."""
     operator = builder.kernel_operators[sample.operator]
     device = device_for(builder, kernel, sample)
     function = kernel.functions[sample.operator]
-    if not kernel.register:  # a call reaches it only through the check
+    if not kernel.register:  # a kernel in Python is only ever called behind the argument check
         function = operator.guarded(function)
     names = list(operator.argument_types)
-    for index, args in spoiled_calls(sample.args):
+    for index, args in corrupted_calls(sample.args):
         if not has_strided_memory(torch.device(device)):  # and so no expanded tensors
             args = tree_map_only(Tensor, Tensor.contiguous, args)
         # Native code must also accept all that the check does.
@@ -37,22 +37,26 @@ def check_refusals(builder: Declaration, kernel: Kernel, sample: Sample) -> None
                 require(actual == expected, problem)
 
 
-def spoiled_calls(args: Arguments) -> Iterator[tuple[int, Arguments]]:
-    """The arguments with one of them changed, and that one's position."""
+def corrupted_calls(args: Arguments) -> Iterator[tuple[int, Arguments]]:
+    """Copies of the arguments with one of them corrupted, each with that argument's position."""
     for index, value in enumerate(args):
-        for spoiled in _spoiled(value):
-            yield index, (*args[:index], spoiled, *args[index + 1 :])
+        for corrupted in _corruptions(value):
+            yield index, (*args[:index], corrupted, *args[index + 1 :])
 
 
-def _spoiled(value: object) -> list[object]:
+def _corruptions(value: object) -> list[object]:
+    """Values to put in its place: of another dtype, shape or length, or another integer."""
     if isinstance(value, list) and value:
-        return [value[:-1], *([*value[:-1], item] for item in _spoiled(value[-1]))]
+        return [value[:-1], *([*value[:-1], item] for item in _corruptions(value[-1]))]
     if isinstance(value, Tensor):
-        shorter = (
-            [value[..., 1:], value[1:], value.flatten()[:1].sum().to(value)] if value.dim() else []
-        )
-        return [value.to(torch.int16), value.expand(2, *value.shape), *shorter]
-    return [torch.int16] if isinstance(value, torch.dtype) else [-1, 0, 3] * (type(value) is int)
+        tensors: list[object] = [value.to(torch.int16), value.expand(2, *value.shape)]
+        if value.dim():
+            scalar = value.flatten()[:1].sum().to(value)
+            tensors += [value[..., 1:], value[1:], scalar]
+        return tensors
+    if isinstance(value, torch.dtype):
+        return [torch.int16]
+    return [-1, 0, 3] if type(value) is int else []
 
 
 def _error_of(function: Function, args: Arguments) -> str:

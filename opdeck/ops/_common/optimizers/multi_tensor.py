@@ -1,4 +1,4 @@
-"""An operator on long lists of tensors, which are checked once and not at each step."""
+"""An operator on long lists of tensors, whose arguments are checked once and not at each step."""
 
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -14,51 +14,52 @@ from opdeck.op_builder import Operator
 
 _MOST_KEYS, _MOST_ALIKE = 1024, 8
 
-Notes = dict[Any, Any]  # what is known of calls whose tensors differ only in values and addresses
+# Facts that are shared by all calls whose tensors differ only in their values and addresses.
+CallCache = dict[Any, Any]
 
 
-class TakesNotes(partial[None]):
-    """A kernel's function that gets the notes by keyword, to keep its own findings in."""
+class KernelWithCache(partial[None]):
+    """A kernel function that gets the call's `CallCache` by keyword, to store its own facts in."""
 
 
-class OnLists(Operator):
-    """Its `outputs` may look at no float, since a rate changes at each step."""
+class MultiTensorOperator(Operator):
+    """Its `outputs` must not check float arguments: they are not in the key, since `lr` changes."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._known: dict[Hashable, list[tuple[TensorGuards, Notes]]] = {}
+        self._known: dict[Hashable, list[tuple[TensorGuards, CallCache]]] = {}
 
-    def check_once(self, *args: Any) -> Notes:
-        """Raises what a call would."""
+    def check_once(self, *args: Any) -> CallCache:
+        """Check the arguments, unless a call of the same shapes, strides and dtypes has passed."""
         tensors = [*chain.from_iterable(arg for arg in args if isinstance(arg, (list, tuple)))]
         tensors += [arg for arg in args if isinstance(arg, Tensor)]
         is_plain = tensors and type(tensors[0]) in (Tensor, torch.nn.Parameter)
         if not is_plain or torch.compiler.is_compiling():
-            return self._new_notes(tensors, args)
+            return self._check_anew(tensors, args)
         if not (tensors[0].is_cpu or has_strided_memory(tensors[0].device)):  # guards read strides
-            return self._new_notes(tensors, args)
+            return self._check_anew(tensors, args)
         key = (tensors[0].shape, *map(_key_of, args))
         known = self._known.get(key, [])
-        for description, notes in known:
-            if description.check(*tensors):
-                return notes
-        notes = self._new_notes(tensors, args)
+        for guards, cache in known:
+            if guards.check(*tensors):
+                return cache
+        cache = self._check_anew(tensors, args)
         if len(self._known) >= _MOST_KEYS:
             self._known.clear()
-        self._known[key] = [(tensor_guards(tensors), notes), *known[: _MOST_ALIKE - 1]]
-        return notes
+        self._known[key] = [(tensor_guards(tensors), cache), *known[: _MOST_ALIKE - 1]]
+        return cache
 
-    def _new_notes(self, tensors: list[Tensor], args: tuple[Any, ...]) -> Notes:
+    def _check_anew(self, tensors: list[Tensor], args: tuple[Any, ...]) -> CallCache:
         self.check(*args)
         return {torch.float64: any(tensor.dtype is torch.float64 for tensor in tensors)}
 
     def _on_python(self, function: Callable[..., Any], *args: Any) -> Any:
-        notes = self.check_once(*args)
-        if notes[torch.float64]:
+        cache = self.check_once(*args)
+        if cache[torch.float64]:
             return self.on_reference(*args)
         with without_autocast():
-            if isinstance(function, TakesNotes):
-                return function(*args, notes=notes)
+            if isinstance(function, KernelWithCache):
+                return function(*args, cache=cache)
             return function(*args)
 
 
