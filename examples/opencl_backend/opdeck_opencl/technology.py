@@ -36,8 +36,8 @@ class OpenCL(Technology):
         folders = [*dict.fromkeys(source.parent for source in build.sources), *build.include_dirs]
         options = [*self.flags(build), *(f'-I "{folder}"' for folder in folders)]
         # With #line, the compiler's errors name the file.
-        text = "\n".join(f'#line 1 "{path.name}"\n{path.read_text()}' for path in build.sources)
-        output.write_bytes(compile_source(text, options))
+        parts = [f'#line 1 "{path.name}"\n{path.read_text("utf-8")}' for path in build.sources]
+        output.write_bytes(compile_source("\n".join(parts), options))
 
     def load(self, build, binary):
         program = Program(binary.read_bytes())
