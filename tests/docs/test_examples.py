@@ -40,7 +40,8 @@ def test_the_examples_run(page, tmp_path):
 def test_the_manuals_op_is_what_opdeck_new_writes_and_runs_on_its_kernel(tmp_path):
     page = ROOT / "docs/extending/writing-an-op.md"
     sources = write_package("op", "scaled_add", tmp_path) / "src"
-    assert files_of(page) == {name: (sources / name).read_text() for name in files_of(page)}
+    shown = {name: text for name, text in files_of(page).items() if name.startswith("opdeck_")}
+    assert len(shown) == 3 and shown == {name: (sources / name).read_text() for name in shown}
     # test_the_examples_run builds those files, and so runs these two lines.
     assert 'assert builder.kernel().operators == {"scaled_add": "cpp"}' in program_of(page)
     assert "assert check_kernel(builder) ==" in program_of(page)

@@ -95,7 +95,7 @@ class Update:
     def _call(self, scalars: Sequence[Tensor | None], **changes: Any) -> None:
         rest = self._options(scalars, **changes)
         try:
-            # This dispatch_guard autograd's fallback, which would walk through every tensor.
+            # This skips autograd's fallback, which would walk through every tensor.
             dispatch_guard = nullcontext if torch.compiler.is_compiling() else below_autograd
             with torch.no_grad(), dispatch_guard():
                 if self._packed:
