@@ -1,4 +1,4 @@
-"""Each request's own way of choosing its tokens, and of ending."""
+"""Chooses each request's tokens by its own settings and seed, and decides when it ends."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -30,7 +30,7 @@ class Sampler:
         self._ids = rules.ids
         self._later: list[int] = []  # which few requests ever need as a tensor
         self._generator = torch.Generator("cpu").manual_seed(seed)
-        self.takes_likeliest = rules.process is None and not rules.samples
+        self.is_greedy = rules.process is None and not rules.samples
         self.processed: Tensor | None = None  # the latest scores, if it has processors
 
     @property
@@ -41,7 +41,10 @@ class Sampler:
         return self._ids
 
     def choose(self, logits: Tensor) -> Tensor:
-        """From `[1, vocabulary]`. It does not wait for a device, and may give `NO_TOKEN` there."""
+        """A token from `[1, vocabulary]` logits.
+
+        It does not synchronize with a device, so there it returns `NO_TOKEN` in place of raising.
+        """
         scores = logits.to(torch.float32, copy=True)
         if self._rules.process is not None:
             scores = self.processed = self._rules.process(self.ids, scores)
@@ -70,7 +73,7 @@ def choose_tokens(samplers: Sequence[Sampler], logits: Tensor) -> list[int | Exc
     tokens = choose(logits.float(), sample=False)
     errors: dict[int, Exception] = {}
     for row, sampler in enumerate(samplers):
-        if sampler.takes_likeliest:
+        if sampler.is_greedy:
             continue
         try:
             tokens[row : row + 1] = sampler.choose(logits[row : row + 1])

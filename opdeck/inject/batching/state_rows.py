@@ -2,16 +2,16 @@
 
 from torch import Tensor
 
-from opdeck.graphs.capture import lasting_tensors
+from opdeck.graphs.capture import persistent_tensors
 
 from .sequences import Sequence
 
 
 class StateRows:
-    """A graph reads the first rows of these tensors, so a batch's state moves up to fill them."""
+    """A graph reads the first rows of these tensors, so states move up as sequences leave."""
 
     def __init__(self, like: list[Tensor], rows: int) -> None:
-        with lasting_tensors():
+        with persistent_tensors():
             self._tensors = [tensor.new_empty(rows, *tensor.shape[1:]) for tensor in like]
         self._cleared = 0  # later rows have never been touched
         self._states: list[list[Tensor] | None] = []  # of the last batch, as views
@@ -24,7 +24,10 @@ class StateRows:
         return [tensor[:rows] for tensor in self._tensors]
 
     def arrange(self, sequences: list[Sequence]) -> list[Sequence]:
-        """These in the order of their rows. The state of any other is overwritten."""
+        """Gives each sequence one of the first rows, and returns them in the order of their rows.
+
+        The state of any other sequence may be overwritten.
+        """
         if not self._tensors:
             return sequences
         self.first(len(sequences))

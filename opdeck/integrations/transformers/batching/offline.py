@@ -5,6 +5,7 @@ import warnings
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import torch
@@ -16,10 +17,11 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 from opdeck.inject.batching.batcher import Batcher
 from opdeck.inject.batching.requests import Limits, Request, Update
 from opdeck.inject.batching.sizing import USUAL_SHARE, usual_batch
+from opdeck.integrations.transformers.generation.steps import stated_positions
 from opdeck.parallel.agreement.calls import leaves_of
 from opdeck.parallel.extension import CallConventions
 
-from .opening import borrowed_batcher, stated_positions
+from .opening import borrowed_batcher
 from .served import ONE_SEQUENCE, ServedModel
 
 # Limits are rounded up to these, or to a power of two, so that like calls share their graphs.
@@ -49,11 +51,9 @@ class BatchCall:
         children = [f"__child#{n}" for n in range((settings.get("num_return_sequences") or 1) - 1)]
         self.outputs: dict[str, GenerationOutput] = {}
         self._requests: dict[str, Request] = {}
-        for at, given in enumerate(inputs):
-            prompt = tokens = _as_list(given)
-            if mask is not None:
-                is_seen = _as_list((torch.atleast_2d(mask) if torch.is_tensor(mask) else mask)[at])
-                tokens = [token for token, counts in zip(prompt, is_seen, strict=True) if counts]
+        prompts = list(map(_as_list, inputs))
+        unmasked = prompts if mask is None else _without_masked(prompts, mask)
+        for at, (prompt, tokens) in enumerate(zip(prompts, unmasked, strict=True)):
             for name in (f"req_{at}{suffix}" for suffix in (*children, "")):
                 seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
                 self._requests[name] = replace(self._template, prompt=tokens, seed=seed)
@@ -61,7 +61,7 @@ class BatchCall:
 
     @property
     def compared(self) -> dict[str, object]:
-        """What the ranks of a tensor-parallel model must have alike."""
+        """The values that must be equal on all ranks of a tensor-parallel model."""
         prompts = repr([request.prompt for request in self._requests.values()]).encode()
         settings = leaves_of({**self._template.settings, **vars(self._batching)}, CallConventions())
         return {"the checksum of the inputs": zlib.crc32(prompts), **settings}
@@ -69,7 +69,7 @@ class BatchCall:
     def run(
         self, served: ServedModel, has_timestamps: bool, has_bar: bool, warms_up: bool
     ) -> dict[str, GenerationOutput]:
-        # Bad settings end the call.
+        # Invalid settings raise here, rather than failing each request.
         served.rules(self._template, 1 << 20 if self._new_tokens is None else self._new_tokens)
         count, share = len(self.outputs), self._batching.max_memory_percent or USUAL_SHARE
         for output in self.outputs.values():
@@ -82,7 +82,8 @@ class BatchCall:
         ):
             waiting = self._add_all(batcher)
             bar.update(count - len(waiting))
-            if warms_up and waiting:  # even for one token, since only a graph spares the next trial
+            # Capture even for one token, since only a kept graph spares the next call the trial.
+            if warms_up and waiting:
                 batcher.warm_up(len(waiting))
             while not batcher.is_idle:
                 started = time.perf_counter()
@@ -95,7 +96,9 @@ class BatchCall:
                     bar.update(output.is_finished())
         if failed := [output for output in self.outputs.values() if output.error is not None]:
             first = f"{failed[0].request_id}: {failed[0].error}"
-            warnings.warn(f"{len(failed)} of {count} requests failed, as did {first}", stacklevel=4)
+            warnings.warn(
+                f"{len(failed)} of {count} requests failed, the first being {first}", stacklevel=4
+            )
         return self.outputs
 
     def _limits(self, served: ServedModel) -> Limits:
@@ -114,7 +117,7 @@ class BatchCall:
         return Limits(batch, cache_tokens=tokens, chunk_tokens=chunk, page_tokens=size)
 
     def _context(self, served: ServedModel) -> int:
-        """Rounding never takes it past the model's own."""
+        """The context to ask for, or 0 for the model's own. It is never rounded past that."""
         longest = max(len(request.prompt) for request in self._requests.values())
         stated = stated_positions(served.model)
         if self._new_tokens is None:
@@ -136,9 +139,20 @@ class BatchCall:
 
 
 def _as_list(row: Sequence[int] | Tensor) -> list[int]:
-    if not isinstance(row, str) and (numbers := torch.as_tensor(row, device="cpu")).dim():
-        return numbers.tolist()
+    if row is not None and not isinstance(row, str):
+        numbers = torch.as_tensor(row, device="cpu")
+        if numbers.dim():
+            return numbers.tolist()
     raise TypeError(f"generate_batch takes a list of token ids for each prompt, not {row!r:.40}")
+
+
+def _without_masked(
+    prompts: list[list[int]], mask: Tensor | Sequence[Sequence[int]]
+) -> list[list[int]]:
+    rows = [_as_list(row) for row in (torch.atleast_2d(mask) if torch.is_tensor(mask) else mask)]
+    if list(map(len, rows)) != list(map(len, prompts)):
+        raise ValueError("attention_mask must have one value for each token of each prompt")
+    return [list(compress(prompt, row)) for prompt, row in zip(prompts, rows, strict=True)]
 
 
 def _rounded(number: int, least: int) -> int:

@@ -1,4 +1,4 @@
-"""Where a preallocated layer keeps each token, and how its model is told of that."""
+"""Which slot of a preallocated layer holds each token, and how transformers' masks learn that."""
 
 import sys
 from typing import NamedTuple
@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 from opdeck.graphs.capture import CaptureError
-from opdeck.graphs.position.watch import length_in_step, size_in_step
+from opdeck.graphs.position.tracer import length_in_step, size_in_step
 
 _LEAST_SLACK = 16
-_PASSING_ON = ("get_seq_length", "get_query_offset")  # a cache's methods, which ask a layer
+_DELEGATING_METHODS = ("get_seq_length", "get_query_offset")  # a cache's methods, which ask a layer
 
 
-class Places:
-    """Token `t` is at place `t - start`, in each of the `tensors`.
+class Slots:
+    """The layout of layers that share a window: token `t` is in slot `t - start` of `tensors`.
 
-    Under a window there are only a few more places than a step sees. When they are used up, the
-    last tokens move to the front. Writing over the oldest instead would change the order of
-    attention's sums, and with it the last bits.
+    With a sliding window there are only a few more slots than a step sees: an eighth more, and at
+    least 16. When they are used up, the last tokens move to the front. A ring buffer would change
+    the order of attention's sums, and with it the last bits.
     """
 
     def __init__(
@@ -27,10 +27,10 @@ class Places:
         self.window, self.capacity = window, capacity
         self.tensors: list[Tensor] = []
         self.size = self._kept = capacity
-        self.start = self.oldest = 0  # the second is the first token that is still there
-        self._end = 0  # later places hold zeros
+        self.start = self.oldest = 0  # `oldest` is the first token that is still stored
+        self._end = 0  # later slots hold zeros
         if window is not None:
-            self._kept = window - 1 + most_tokens  # so that the last tokens can be cut back
+            self._kept = window - 1 + most_tokens  # so that the last tokens can be dropped again
             self.size = min(self._kept + most_tokens + max(window // 8, _LEAST_SLACK), capacity)
             each = torch.arange(self.size, device=device)
             self._start = torch.zeros(1, dtype=torch.long, device=device)
@@ -41,12 +41,12 @@ class Places:
         return self.tensors[-1]
 
     def part(self, tensor: Tensor, first: int, end: int) -> Tensor:
-        """Those of the tokens from `first` to `end` that are still there."""
+        """The view of the tokens from `first` to `end`, as far as they are still stored."""
         first = max(first, self.oldest)
         return tensor.narrow(-2, first - self.start, end - first)
 
     def begin(self, length: int) -> None:
-        """Readies them to be filled with the last of so many tokens."""
+        """Prepares the tensors to be filled with the last tokens of a sequence of that length."""
         self.oldest = 0
         self._move_start(length)
         used = length - self.start
@@ -80,35 +80,35 @@ class Places:
             self.oldest = max(self.oldest, self.start)
             self._start.fill_(self.start)
 
-    def for_step(self, length: Tensor, tokens: int) -> "StepPlaces":
+    def for_step(self, length: Tensor, tokens: int) -> "StepSlots":
         first = length if self.window is None else length - self._start
         written = first if tokens == 1 else first + torch.arange(tokens, device=length.device)
         if self.window is None:
-            return StepPlaces(written, self.size, 0)
+            return StepSlots(written, self.size, 0)
         # What transformers' own layer has dropped is hidden even from a mask that has no window.
         offsets = torch.where(self._last_to_see >= first, self._start, self._to_the_end)
-        return StepPlaces(written, self.size, _Offset(offsets, self.capacity + 1 - self.size))
+        return StepSlots(written, self.size, _Offset(offsets, self.capacity + 1 - self.size))
 
 
 class _Offset:
-    """What turns a place into its token's position, for transformers' masks.
+    """Turns a slot's index into its token's position, for transformers' masks.
 
-    They add it to the places' numbers. They also add it to their count, to pad the batch's mask
-    for each position, and a tensor would make the host wait there.
+    They add it to the slots' indices. They also add it to the number of slots, to pad the batch's
+    mask, and there a tensor would synchronize with the host.
     """
 
-    def __init__(self, by_place: Tensor, at_most: int) -> None:
-        self._by_place, self._at_most = by_place, at_most
+    def __init__(self, by_slot: Tensor, at_most: int) -> None:
+        self._by_slot, self._at_most = by_slot, at_most
 
-    def __radd__(self, places: Tensor | int) -> Tensor | int:
-        return places + (self._by_place if isinstance(places, Tensor) else self._at_most)
+    def __radd__(self, slots: Tensor | int) -> Tensor | int:
+        return slots + (self._by_slot if isinstance(slots, Tensor) else self._at_most)
 
 
 class QueryOffset:
     """The position of a step's first token, for transformers' masks.
 
-    For several tokens they ask whether it is zero, which it never is. A tensor would make the host
-    wait for that answer.
+    For a step of several tokens they test whether it is zero, which it never is. With a tensor,
+    that test would synchronize with the host.
     """
 
     def __init__(self, position: Tensor) -> None:
@@ -118,19 +118,21 @@ class QueryOffset:
         return other + self._position
 
 
-class StepPlaces(NamedTuple):
+class StepSlots(NamedTuple):
+    """The slots that one step writes, how many there are in all, and their offset for masks."""
+
     written: Tensor
     size: int
     offset: _Offset | int
 
 
 class PreallocatedLayer:
-    """The methods that a layer has in one step, in the place of those that grow its tensors."""
+    """A mixin for one step, whose methods replace those that grow a layer's tensors."""
 
-    is_compileable = True  # so transformers masks the places not yet filled
+    is_compileable = True  # so transformers masks the unused slots
     keys: Tensor
     values: Tensor
-    places: StepPlaces
+    slots: StepSlots
     length: Tensor  # before the step
     updates: int
 
@@ -138,18 +140,18 @@ class PreallocatedLayer:
         self, key_states: Tensor, value_states: Tensor, *_: object, **__: object
     ) -> tuple[Tensor, Tensor]:
         for tensor, states in ((self.keys, key_states), (self.values, value_states)):
-            tensor.index_copy_(tensor.dim() - 2, self.places.written, states)
+            tensor.index_copy_(tensor.dim() - 2, self.slots.written, states)
         self.updates += 1
         return self.keys[:], self.values[:]  # views, since a layer may keep fewer than it gives
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, _Offset | int]:
-        if self.updates or query_length != len(self.places.written):
+        if self.updates or query_length != len(self.slots.written):
             raise CaptureError("it asks for the size of a mask for tokens other than its step's")
-        return size_in_step(self.keys, -2), self.places.offset
+        return size_in_step(self.keys, -2), self.slots.offset
 
     def get_seq_length(self) -> Tensor | int:
         asker = sys._getframe()
-        while asker.f_code.co_name in _PASSING_ON and asker.f_back is not None:
+        while asker.f_code.co_name in _DELEGATING_METHODS and asker.f_back is not None:
             asker = asker.f_back
-        new = len(self.places.written) if self.updates else 0
+        new = len(self.slots.written) if self.updates else 0
         return length_in_step(self.length[0], new, asker)
