@@ -2,7 +2,7 @@
 
 from typing import cast
 
-from opdeck._utils.names import nearest
+from opdeck._utils.text import nearest
 from opdeck.op_builder.contract.target import Target
 
 from .builder import OpBuilder
