@@ -88,14 +88,5 @@ def check_indices(tensor: Tensor, name: str) -> None:
         raise refusal(name, " must have dtype int32 or int64, not ", tensor.dtype)
 
 
-def check_not_expanded(tensor: Tensor, name: str) -> None:
-    """Require that a tensor which is written in place repeats no element with a stride of 0."""
-    if tensor.is_contiguous():  # as every empty tensor is
-        return
-    pairs = zip(tensor.shape, tensor.stride(), strict=True)
-    if any(size > 1 and stride == 0 for size, stride in pairs):
-        raise refusal(name, " is expanded, so it cannot be written in place")
-
-
 def _as_text(part: object) -> str:
     return str(list(part) if isinstance(part, tuple) else part).removeprefix("torch.")

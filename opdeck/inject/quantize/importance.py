@@ -1,7 +1,7 @@
 """Estimates, from weights alone, how large each input of a feed-forward layer gets.
 
-A few of a block's hidden units are thousands of times the others, and multiply any error in their
-columns as much. They show in the rows that feed them.
+A few of a block's hidden units are thousands of times the others, and magnify any error in their
+columns of the down projection. They can be recognized by the rows that produce them.
 """
 
 import math
@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from opdeck.inject.families.registry import DOWN_PROJECTIONS, UP_PROJECTIONS, feed_forward_norm
 from opdeck.nn.layers import base_layer, matrices
 
-_ROWS = 256  # at a time, so that no weight is there twice
+_ROWS = 256  # squared at a time, to avoid a float copy of the whole weight
 
 
 class FeedForward(NamedTuple):
-    feeders: list[nn.Module]
-    last: nn.Module
-    norm: nn.Module | None  # the one that makes its input, where that is known
+    up_layers: list[nn.Module]
+    down_layer: nn.Module
+    norm: nn.Module | None  # the norm before the block, if it is known
 
 
 def feed_forward_blocks(model: nn.Module) -> list[FeedForward]:
@@ -27,30 +27,32 @@ def feed_forward_blocks(model: nn.Module) -> list[FeedForward]:
     blocks = []
     for module in model.modules():
         children = {name: base_layer(child) for name, child in module.named_children()}
-        feeders = [children[name] for name in UP_PROJECTIONS if name in children]
-        last = [children[name] for name in DOWN_PROJECTIONS if name in children]
-        if feeders and len(last) == 1:
+        up_layers = [children[name] for name in UP_PROJECTIONS if name in children]
+        down_layer = [children[name] for name in DOWN_PROJECTIONS if name in children]
+        if up_layers and len(down_layer) == 1:
             parent = parents.get(module)
             norm = None if parent is None else feed_forward_norm(parent)
-            blocks.append(FeedForward(feeders, last[0], norm))
+            blocks.append(FeedForward(up_layers, down_layer[0], norm))
     return blocks
 
 
 class Importance:
-    """Is shown each layer in the model's order, while its weight is still float."""
+    """Makes the estimates. It must see a block's up projections, in float, before its down one."""
 
     def __init__(self, model: nn.Module) -> None:
         blocks = feed_forward_blocks(model)
-        self._blocks = {layer: block for block in blocks for layer in (*block.feeders, block.last)}
+        self._blocks = {
+            layer: block for block in blocks for layer in (*block.up_layers, block.down_layer)
+        }
         self._energies: dict[nn.Module, Tensor] = {}
         self._seen: set[nn.Module] = set()
 
     def can_estimate(self, layer: nn.Module, planned: set[nn.Module]) -> bool:
-        """While a model loads, what a layer's estimate needs may come after the layer."""
+        """Whether all that the estimate needs is there, which may not be so while a model loads."""
         if (block := self._blocks.get(layer)) is None:
             return True
-        if layer is block.last:
-            return all(m in self._seen or m not in planned for m in block.feeders)
+        if layer is block.down_layer:
+            return all(m in self._seen or m not in planned for m in block.up_layers)
         return not getattr(getattr(block.norm, "weight", None), "is_meta", False)
 
     def estimate(self, layer: nn.Module) -> Tensor | None:
@@ -60,11 +62,11 @@ class Importance:
         if block is None or weight is None or weight.is_meta:
             return None
         width = weight.shape[1]
-        if layer is block.last:
-            energies = [self._energies.pop(m) for m in block.feeders if m in self._energies]
-            if len(energies) < len(block.feeders) or any(len(e) % width for e in energies):
+        if layer is block.down_layer:
+            energies = [self._energies.pop(m) for m in block.up_layers if m in self._energies]
+            if len(energies) < len(block.up_layers) or any(len(e) % width for e in energies):
                 return None
-            gates = [_about_one(e).to(weight.device).view(-1, width) for e in energies]
+            gates = [_normalized(e).to(weight.device).view(-1, width) for e in energies]
             return torch.cat(gates).prod(0)
         gain = getattr(block.norm, "weight", None)
         if gain is not None and gain.shape == (width,):
@@ -77,6 +79,6 @@ class Importance:
         return inputs
 
 
-def _about_one(energies: Tensor) -> Tensor:
-    """Keeps their products in range. A power of two rounds nothing, whichever rows a shard has."""
+def _normalized(energies: Tensor) -> Tensor:
+    """Scale to about 1, so products stay in range. A power of two is exact on any shard."""
     return energies / 2.0 ** math.frexp(float(energies.mean()))[1]

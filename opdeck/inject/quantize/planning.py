@@ -1,20 +1,26 @@
-"""Chooses which of a model's modules are quantized, and how."""
+"""Chooses which of a model's modules are quantized, and with how many bits.
 
-import contextlib
+int8 is uniform, in groups of 64. So is int4 outside transformers, in groups of 32, with int8 for
+the embeddings, the head, routers and the query, key and value projections.
+
+In a transformers model, int4 is a mix of 4, 5, 6 and 8 bits that takes no more bytes than that
+uniform plan. For a decoder whose head follows an RMS norm it also takes no more than llama.cpp's
+Q4_K_M, and the head has 6 or 8 bits. Other models keep 8 bits for their head and embeddings, and
+routers always do.
+"""
+
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-import torch
 from torch import nn
 
 from opdeck.inject.families.registry import SENSITIVE_LAYERS
 from opdeck.inject.libraries import LIBRARIES
-from opdeck.nn import QuantizedWeight, libraries
-from opdeck.nn.layers import base_layer, is_transposed, is_transposed_linear, matrices, matrix_names
-from opdeck.nn.libraries import foreign_layer
+from opdeck.nn import QuantizedWeight
+from opdeck.nn.layers import base_layer, is_transposed, matrices, matrix_names
 from opdeck.ops.linear.packings.layout import BLOCK
 from opdeck.parallel.shards.state import shard_specs_of
 
@@ -22,10 +28,21 @@ from . import roles
 from .mixing import Layer, Matrix, mixed, q4_k_m_bytes
 from .precisions import Q8_0, Precision
 from .probing import Prober, Use
+from .structure import (
+    custom_adapters,
+    extra_token_embeddings,
+    float_routers,
+    is_rms_decoder,
+    linear_routers,
+    output_head,
+    saves_itself,
+    tied_modules,
+    token_embeddings,
+)
 
 MODES = {"int8": 8, "int4": 4}
 _GROUP_SIZES = {8: 64, 4: 32}
-# A head's harm differs a hundredfold among models, and its shape does not tell.
+# A head's sensitivity differs a hundredfold among models, and its shape does not predict it.
 _LEAST_HEAD_BITS = 6
 
 Plan = Mapping[str, tuple[Precision, ...]]  # by module name, for each of its matrices
@@ -37,7 +54,7 @@ def check_mode(quantize: object) -> None:
 
 
 def left_out(model: nn.Module, exclude: str | Iterable[str]) -> set[nn.Module]:
-    """The modules that stay in float by choice: those that are named, and adapters."""
+    """The modules that stay in float on purpose: those that `exclude` matches, and adapters."""
     chosen = _matching(model, [exclude] if isinstance(exclude, str) else list(exclude))
     for library in LIBRARIES:
         chosen.update(library.trained_modules(model))
@@ -47,45 +64,52 @@ def left_out(model: nn.Module, exclude: str | Iterable[str]) -> set[nn.Module]:
 def plan_quantization(
     model: nn.Module, quantize: str, excluded: set[nn.Module], *, for_gguf: bool = False
 ) -> Plan:
-    """Names one module for each weight that can be quantized.
+    """Choose the precisions. The plan names one module for each weight, also for a tied one.
 
-    A plan `for_gguf` has only that format's block types, and leaves out the widths that none takes.
+    A plan `for_gguf` uses only that format's block types, and skips matrices whose width none
+    takes.
     """
-    head, tokens, prober = output_head(model), token_embeddings(model), Prober()
+    head, tokens = output_head(model), token_embeddings(model)
+    prober = Prober()
     names = {module: name for name, module in model.named_modules()}
     sensitive = {
         base_layer(module)
         for module, name in names.items()
         if name.rpartition(".")[2] in SENSITIVE_LAYERS
     }
-    routers = _linear_routers(model)
-    tables = tokens | _token_tables(model)
-    unwanted = excluded | _routers(model) | _adapters(model)
+    routers = linear_routers(model)
+    tables = tokens | extra_token_embeddings(model)
+    unwanted = excluded | float_routers(model) | custom_adapters(model)
     uniform: dict[nn.Module, Precision] = {}
-    ends: dict[nn.Module, roles.Role] = {}
-    for holders in _tied_modules(model):
-        # A tied weight is quantized for all who hold it, or for none.
+    outer_roles: dict[nn.Module, roles.Role] = {}  # of the head and the embeddings
+    for holders in tied_modules(model):
+        # A tied weight is quantized in all modules that hold it, or in none.
         if unwanted.intersection(holders):
             continue
         uses = {module: prober.use_of(module) for module in holders}
         if None in uses.values() or len(set(map(is_transposed, holders))) > 1:
             continue
-        first, bits = min(holders, key=lambda m: uses[m] is Use.EMBEDDING), MODES[quantize]
+        first = min(holders, key=lambda m: uses[m] is Use.EMBEDDING)  # a tied head comes first
+        bits = MODES[quantize]
         if for_gguf and any(matrix.shape[-1] % BLOCK for matrix in matrices(first).values()):
             continue
         if uses[first] is Use.EXPERTS:
             uniform[first] = Precision(bits, _dividing_group(first, bits))
         elif uses[first] is not Use.EMBEDDING:
             if head in holders or tokens.intersection(holders):
-                ends[first] = roles.HEAD
-            if first in ends or first in sensitive or first in routers:
+                outer_roles[first] = roles.HEAD
+            if first in outer_roles or first in sensitive or first in routers:
                 bits = 8
             uniform[first] = Precision(bits, _GROUP_SIZES[bits])
         elif tables.intersection(holders):
-            uniform[first], ends[first] = Precision(8, _dividing_group(first, 8)), roles.TABLE
-    # Other models keep free offsets, which no folder of theirs has to hold.
+            uniform[first], outer_roles[first] = (
+                Precision(8, _dividing_group(first, 8)),
+                roles.EMBEDDINGS,
+            )
+    # Other models keep int4 with float offsets, since they are never saved in a format that lacks
+    # them.
     if quantize == "int4" and (for_gguf or saves_itself(model)):
-        return _mixed_plan(model, uniform, ends, routers, for_gguf)
+        return _mixed_plan(model, uniform, outer_roles, routers, for_gguf)
     return {
         names[module]: (Q8_0 if for_gguf else precision,) * len(matrix_names(module))
         for module, precision in uniform.items()
@@ -95,35 +119,40 @@ def plan_quantization(
 def _mixed_plan(
     model: nn.Module,
     uniform: dict[nn.Module, Precision],
-    ends: dict[nn.Module, roles.Role],
+    outer_roles: dict[nn.Module, roles.Role],
     routers: set[nn.Module],
     for_gguf: bool,
 ) -> Plan:
-    """In no more bytes than `uniform` takes, and for a decoder in no more than Q4_K_M does."""
+    """Mix precisions within the bytes of `uniform`, and for a decoder within those of Q4_K_M."""
     names = {module: name for name, module in model.named_modules()}
-    is_decoder = _is_rms_decoder(model)
-    # An adapter's layer stands for the one inside it.
+    is_decoder = is_rms_decoder(model)
+    # A layer inside an adapter goes by the adapter's name, so that adapters do not change the plan.
     known_as = {base_layer(module): name for module, name in reversed(names.items())}
     shapes = {m: _whole_shapes(m, known_as.get(m, names[m])) for m in uniform}
-    inner = {n: s for module in uniform if module not in ends for n, s in shapes[module].items()}
+    inner = {
+        n: s for module in uniform if module not in outer_roles for n, s in shapes[module].items()
+    }
     role_of = roles.roles_of(inner, feeds_a_head=is_decoder)
-    layers, ceiling = {}, 0
+    layers, uniform_bytes = {}, 0
     for module, precision in uniform.items():
-        if module in routers or (module in ends and not (is_decoder or for_gguf)):
+        if module in routers or (module in outer_roles and not (is_decoder or for_gguf)):
             least_bits = 8
         else:
-            least_bits = _LEAST_HEAD_BITS if ends.get(module) is roles.HEAD else 4
-        own = [Matrix(shape, ends.get(module) or role_of[n]) for n, shape in shapes[module].items()]
+            least_bits = _LEAST_HEAD_BITS if outer_roles.get(module) is roles.HEAD else 4
+        own = [
+            Matrix(shape, outer_roles.get(module) or role_of[n])
+            for n, shape in shapes[module].items()
+        ]
         layers[names[module]] = Layer(own, least_bits)
-        ceiling += sum(_uniform_bytes(shape, precision, is_decoder) for shape, _ in own)
-    budgets = [] if for_gguf else [float(ceiling)]
+        uniform_bytes += sum(_uniform_bytes(shape, precision, is_decoder) for shape, _ in own)
+    budgets = [] if for_gguf else [float(uniform_bytes)]
     if is_decoder or for_gguf:
         budgets.append(q4_k_m_bytes(layers))
     return mixed(layers, min(budgets), for_gguf=for_gguf)
 
 
 def _whole_shapes(module: nn.Module, module_name: str) -> dict[str, list[int]]:
-    """With a row for each output, and as before any sharding, so that ranks agree on a plan."""
+    """The unsharded `[out, in]` shapes of a module's matrices, on which all ranks agree."""
     shapes, specs = {}, shard_specs_of(module)
     for name in matrix_names(module):
         shape = list(getattr(module, name).shape)
@@ -138,137 +167,19 @@ def _whole_shapes(module: nn.Module, module_name: str) -> dict[str, list[int]]:
 def _uniform_bytes(shape: Sequence[int], precision: Precision, is_decoder: bool) -> int:
     *stack, rows, width = shape
     size = precision.bytes_of(rows, width)
-    if is_decoder and precision.bits == 8:  # which would do with one scale a row
+    if is_decoder and precision.bits == 8:  # count only one scale per row
         size = min(size, Precision(8, width).bytes_of(rows, width))
     return math.prod(stack) * size
 
 
-def _is_rms_decoder(model: nn.Module) -> bool:
-    """Whether it is a language model of today's kind, whose head follows a norm with no bias.
-
-    After a layer norm, as in GPT-2 and BERT, a few of the head's inputs are always huge.
-    """
-    head, config = output_head(model), getattr(model, "config", None)
-    if head is None or getattr(config, "is_encoder_decoder", False):
-        return False
-    widths = {parameter.shape[-1:] for parameter in head.parameters() if parameter.dim() == 2}
-    for module in reversed(list(model.modules())):
-        own = dict(module.named_parameters(recurse=False))
-        if "weight" in own and own["weight"].shape in widths:
-            return "bias" not in own and not isinstance(module, nn.LayerNorm)
-    return True
-
-
-# A model of any library may have these methods, which are transformers' convention.
-
-
-def output_head(model: nn.Module) -> nn.Module | None:
-    if (head := getattr(model, "get_output_embeddings", lambda: None)()) is None:
-        return None
-    head = base_layer(head)
-    for library in LIBRARIES:
-        if (original := library.frozen_original(head)) is not None:
-            return original
-    return head
-
-
-def token_embeddings(model: nn.Module) -> set[nn.Module]:
-    found: set[nn.Module] = set()
-    for module in model.modules():
-        if getter := getattr(module, "get_input_embeddings", None):
-            with contextlib.suppress(AttributeError, NotImplementedError):
-                found.update(getter().modules())
-    return found
-
-
-def _token_tables(model: nn.Module) -> set[nn.Module]:
-    found: set[nn.Module] = set()
-    for library in libraries.LIBRARIES:
-        for module in model.modules():
-            for table in library.token_tables(module):
-                found.update(table.modules())  # it may be an adapter around the table
-    return found
-
-
-def saves_itself(model: nn.Module) -> bool:
-    """Whether some of it is saved in a checkpoint that other programs open too."""
-    return any(hasattr(module, "save_pretrained") for module in model.modules())
-
-
-def holders_of_weights(model: nn.Module) -> dict[int, list[nn.Module]]:
-    """The modules that hold each matrix, by its id, so that no float weight is kept alive."""
-    holders: dict[int, list[nn.Module]] = {}
-    for module in model.modules():
-        for parameter in module.parameters(recurse=False):
-            if parameter.dim() > 1 and parameter.numel():
-                holders.setdefault(id(parameter), []).append(module)
-    return holders
-
-
-def matrix_ids(module: nn.Module) -> list[int]:
-    return [id(module._parameters.get(name)) for name in matrix_names(module)]
-
-
-def _tied_modules(model: nn.Module) -> Iterable[list[nn.Module]]:
-    """The groups of modules that have the same matrices, which no other module holds."""
-    holders_by_id = holders_of_weights(model)
-    for key, holders in holders_by_id.items():
-        if any(isinstance(module, torch.jit.ScriptModule) for module in holders):
-            continue
-        ids = matrix_ids(holders[0])
-        is_whole = all(holders_by_id.get(each) == holders for each in ids)
-        if ids[:1] == [key] and is_whole and all(matrix_ids(m) == ids for m in holders):
-            yield holders
-
-
-def _beside_experts(model: nn.Module) -> Iterator[tuple[nn.Module, int]]:
-    """Each sibling of experts that is no foreign layer itself, with the number of those experts."""
-    for parent in model.modules():
-        layers = {child: foreign_layer(base_layer(child)) for child in parent.children()}
-        for child, layer in layers.items():
-            if layer is not None and layer.is_experts:
-                count = len(getattr(base_layer(child), layer.matrices[0]))
-                yield from ((other, count) for other in layers if layers[other] is None)
-
-
-def _routers(model: nn.Module) -> set[nn.Module]:
-    """Beside experts, whatever is not a plain linear layer."""
-    return {module for module, _ in _beside_experts(model) if type(module) is not nn.Linear}
-
-
-def _linear_routers(model: nn.Module) -> set[nn.Module]:
-    """The linear layers that score experts, whose picks int4's errors would change."""
-    routers: set[nn.Module] = set()
-    for module, count in _beside_experts(model):
-        linears = [part for part in module.modules() if isinstance(part, nn.Linear)]
-        # LongCat's router also scores experts that have no weights, at most as many again.
-        if linears and count <= linears[-1].out_features <= 2 * count:
-            routers.update(linears)
-    return routers
-
-
-def _adapters(model: nn.Module) -> set[nn.Module]:
-    """If a linear layer is frozen, the modules with trainable bare matrices: a home-made LoRA's."""
-    layers = {m for m in model.modules() if isinstance(m, nn.Linear) or is_transposed_linear(m)}
-    if all(p.requires_grad for m in layers for p in m.parameters(recurse=False)):
-        return set()
-    return {
-        module
-        for module in set(model.modules()) - layers
-        if not isinstance(module, nn.Embedding)
-        and any(p.requires_grad and p.dim() == 2 for p in module.parameters(recurse=False))
-        and foreign_layer(module) is None
-    }
-
-
 def _dividing_group(module: nn.Module, bits: int) -> int:
-    """A last group that is partly empty takes the bytes of a full one."""
+    """A group size that divides the widths, since a partial group takes a full one's bytes."""
     widths, usual = [matrix.shape[-1] for matrix in matrices(module).values()], _GROUP_SIZES[bits]
     return BLOCK if math.gcd(usual, *widths) == BLOCK else usual
 
 
 def _matching(model: nn.Module, patterns: list[str]) -> set[nn.Module]:
-    """A pattern matches any run of whole parts of a dotted name, and may hold wildcards."""
+    """The modules that match. A pattern matches any run of whole parts of a dotted name."""
     found = set()
     for pattern in patterns:
         matches = {
@@ -283,7 +194,7 @@ def _matching(model: nn.Module, patterns: list[str]) -> set[nn.Module]:
 
 
 def warn_of_floats(model: nn.Module, excluded: set[nn.Module]) -> None:
-    """If over a tenth of the weights stayed in float, and not by choice."""
+    """Warn if over a tenth of the weights stayed in float without being excluded."""
     chosen = {id(parameter) for module in excluded for parameter in module.parameters(False)}
     left: Counter[str] = Counter()
     for name, parameter in model.named_parameters():

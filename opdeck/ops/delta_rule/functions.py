@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from opdeck.ops._common.recurrent.state import advance
+from opdeck.ops._common.in_place import call_in_place
 
 from .operators import gated_delta_rule_, state_for
 
@@ -18,20 +18,28 @@ def gated_delta_rule(
     scale: float | None = None,
     normalize: bool = False,
 ) -> Tensor:
-    """Each token's output. `state` is updated in place; without it, the rule starts from zeros.
+    """The linear attention of Gated DeltaNet, which Qwen3.5 and Qwen3-Next use.
 
-    For each token and head, the state `S` is multiplied by `exp(log_decay)` and then gains
-    `outer(key, beta * (value - key @ S))`. The output is `scale * query @ S`.
+    Each head keeps a matrix `S`. For each token, `S` is multiplied by `exp(log_decay)`, and then
+    `outer(key, beta * (value - key @ S))` is added. The token's output is `scale * query @ S`. On
+    opdeck's kernels, the results are bitwise the same however the tokens are divided among calls.
 
-    - `query` and `key` are `[batch, tokens, key_heads, key_size]`, and `normalize` gives them unit
-      length. `scale` is `key_size ** -0.5` by default.
-    - `value` is `[batch, tokens, heads, value_size]`. Consecutive heads share a key head.
-    - `log_decay` and `beta` are `[batch, tokens, heads]`.
-    - `state` is `[batch, heads, key_size, value_size]`, in fp32.
+    Args:
+        query: `[batch, tokens, key_heads, key_size]`.
+        key: Like `query`.
+        value: `[batch, tokens, heads, value_size]`, in the same dtype, which is also the result's
+            shape. Consecutive heads share a key head.
+        log_decay: `[batch, tokens, heads]`.
+        beta: Like `log_decay`. Where both are zero, as for padding, the state does not change.
+        state: `[batch, heads, key_size, value_size]`, in fp32. It is updated in place. Without it,
+            `S` starts from zeros.
+        scale: The default is `key_size ** -0.5`.
+        normalize: First divide each query and key by `sqrt(sum(x**2) + 1e-6)`.
     """
     shape, dtype = state_for(query, value)
     if state is None:
         state = query.new_zeros(shape, dtype=dtype)
     if scale is None:
         scale = max(query.shape[3], 1) ** -0.5
-    return advance(gated_delta_rule_, state, query, key, value, log_decay, beta, scale, normalize)
+    args = (query, key, value, log_decay, beta, scale, normalize, state)
+    return call_in_place(gated_delta_rule_, *args, written=(state,))

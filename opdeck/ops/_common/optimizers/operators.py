@@ -9,13 +9,8 @@ import torch
 from torch import Tensor
 
 from opdeck.op_builder import Operator
-from opdeck.op_builder.checks import (
-    check_dtype,
-    check_floats,
-    check_not_expanded,
-    check_shape,
-    require,
-)
+from opdeck.op_builder.checks import check_dtype, check_floats, check_shape, require
+from opdeck.ops._common.in_place import check_writable
 
 from . import blocks, reference
 from .multi_tensor import MultiTensorOperator
@@ -141,8 +136,8 @@ def _check_lists(rule: Rule, call: Call, lists: dict[str, Tensors], *, has_offse
                     if name not in ("params", "grads"):
                         check_dtype(tensor, torch.float32 if wide else param.dtype, label)
                 check_shape(tensor, param.shape, label)
-                if name != "grads" or call.unscale_grads:
-                    check_not_expanded(tensor, label)
+                if (name != "grads" or call.unscale_grads) and not tensor.is_contiguous():
+                    check_writable(tensor, label)
 
 
 def _check_offsets(rule: Rule, offsets: Tensor, count: int, name: str) -> None:

@@ -1,1 +1,0 @@
-"""Shared by the recurrent ops, which update a state in place from token to token."""
