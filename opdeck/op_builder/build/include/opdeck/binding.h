@@ -207,15 +207,15 @@ struct Rows {
   }
 };
 
-// parallel_for, now or at each replay. So `body` holds copies, and no reference to a variable.
+// parallel_for, now or at each replay of a graph. So `body` must capture by value.
 template <class Body>
 void launch(int64_t items, int64_t grain, const Body& body) {
   if (!recorder) return parallel_for(items, grain, body);
   if (items > 0) record(recorder, items, grain, body);
 }
 
-// As launch, but a thread that ends early takes items from the others, as it does in any graph.
-// Cores differ in pace, on a shared host and in a processor with two kinds.
+// As launch, with work stealing, which a graph always has. Cores differ in speed, on a shared host
+// and in a processor with performance and efficiency cores.
 template <class Body>
 void launch_balanced(int64_t items, int64_t grain, const Body& body) {
   const int64_t threads = std::min(thread_count(), items / (4 * grain));
@@ -236,7 +236,8 @@ void launch_balanced(int64_t items, int64_t grain, const Body& body) {
   });
 }
 
-// How many items of `values` values each are worth a second thread. In a graph, it is awake.
+// The least number of items, of `values` values each, that is worth another thread. It is lower in
+// a graph, whose threads are already awake.
 inline int64_t grain_for(int64_t values) {
   return divide_up(recorder ? 4096 : 32768, std::max<int64_t>(values, 1));
 }

@@ -13,7 +13,7 @@
 
 namespace opdeck {
 
-// The name that Python has for it.
+// The dtype's name in Python.
 inline std::string name_of(torch::headeronly::ScalarType dtype) {
   constexpr const char* kFirst[] = {"uint8", "int8",    "int16",   "int32",
                                     "int64", "float16", "float32", "float64"};
@@ -72,12 +72,12 @@ inline const char* current_message() noexcept {
 
 }  // namespace opdeck
 
-// Refuses an argument with the joined parts, unless the condition holds.
+// Raises ArgumentError with the joined parts as its message, unless the condition holds.
 #define OPDECK_CHECK(condition, ...)                                    \
   do {                                                                  \
     if (__builtin_expect(!(condition), 0)) ::opdeck::fail(__VA_ARGS__); \
   } while (false)
 
-// The same for a failure that is no fault of the arguments.
+// Raises RuntimeError instead, for a failure that the arguments did not cause.
 #define OPDECK_ENSURE(condition, ...) \
   ((condition) ? void() : ::opdeck::throw_error("opdeck failed: ", __VA_ARGS__))

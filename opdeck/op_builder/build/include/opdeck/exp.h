@@ -1,6 +1,6 @@
 // The exponential of vectors: zero below -87 and infinite above 88.
 //
-// One vector's series is a chain too long for the processor to look past, so these take several.
+// One vector's polynomial is a long dependency chain, so these interleave several vectors.
 #pragma once
 
 #include <opdeck/simd.h>

@@ -94,8 +94,8 @@ inline void convert(const From* from, To* to, int64_t n) {
   });
 }
 
-// kSecond suits data from memory: that cache can wait for more lines at once than the first.
-// kOnce is for values that are not needed again, which then push nothing out of the outer caches.
+// kSecond prefetches into L2, which allows more outstanding misses than L1, and suits data from
+// RAM. kOnce is non-temporal: the values evict nothing from the outer caches.
 enum class Cache { kOnce = 0, kSecond = 2 };
 
 // Asks for the cache line `bytes` past `base`. The address need not be valid.

@@ -1,4 +1,5 @@
-// Gives large fresh memory its pages. Page faults, not arithmetic, bound a kernel that fills it.
+// Pre-faults large new allocations, since page faults and not arithmetic bound a kernel that fills
+// one.
 #pragma once
 
 #include <atomic>
@@ -31,9 +32,9 @@ inline bool take_huge_page(uintptr_t page) {
   return Clock::now() - start < std::chrono::milliseconds(1);
 }
 
-// A slow page is quick from then on, if it is freed and soon taken again. So a loop gains by
-// waiting for them once. That is tried at the 3rd, 9th and 27th slow allocation in a row, and so
-// on.
+// A huge page that was slow to fault in is fast the next time, if it is freed and soon reused. So a
+// loop gains by paying that cost once. That is tried at the 3rd, 9th and 27th slow allocation in a
+// row, and so on.
 class SlowStreak {
  public:
   bool is_worth_waiting() const {
