@@ -13,7 +13,10 @@ MISSING_NOTES = dict.fromkeys(("settings", "quantized", "own", "replicas", "comm
 
 
 def verify(path: Path, metadata: "Metadata", rank: int, ranks: int) -> None:
-    """Its only checksums are in the archive that torch makes of each tensor, and never checks."""
+    """Checks this rank's share of the tensors against the CRCs of their zip archives.
+
+    Version 1 has no other checksums, and torch does not check these.
+    """
     for place in list(metadata.storage_data.values())[rank::ranks]:
         with (path / place.relative_path).open("rb") as file:
             file.seek(place.offset)

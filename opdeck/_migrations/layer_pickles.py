@@ -1,6 +1,6 @@
-"""The state of a quantized layer as releases bcdf629 and 47f9230 pickled it.
+"""Converts the state of a quantized layer as releases bcdf629 and 47f9230 pickled it.
 
-`QuantizedLinear.__setstate__` asks too, since a pickle of a subclass names no class of ours.
+`QuantizedLinear.__setstate__` calls this too, since a pickle of a subclass names no class of ours.
 """
 
 import copy
@@ -18,7 +18,7 @@ from opdeck.quantization.weight import from_tiles
 
 # The converted layers, and then the modules around them, for `pickles/models.py`.
 converted_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-# bcdf629's tied modules come with the same `packed`, which so hands their one weight on.
+# bcdf629's tied modules share one `packed` tensor. The new weight is kept on it, to keep the tie.
 _WEIGHT: Slot[nn.Parameter] = Slot("_opdeck_weight")
 
 

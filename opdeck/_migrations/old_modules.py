@@ -1,4 +1,4 @@
-"""Serves the modules that earlier releases' pickles name, and that no longer exist."""
+"""An import finder for the removed modules that earlier releases' pickles name."""
 
 import pkgutil
 import sys

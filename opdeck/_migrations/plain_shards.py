@@ -1,4 +1,4 @@
-"""Release bcdf629's state dicts held each rank's plain shards, which did not say their ranges."""
+"""Reads release bcdf629's state dicts, which held each rank's shards without their ranges."""
 
 from itertools import accumulate, pairwise
 
@@ -13,9 +13,10 @@ Shares = tuple[tuple[tuple[int, int], ...], ...]  # each rank's ranges
 def whole_from_plain_shard(
     shard: Tensor, like: Tensor, dim: int, by_heads: Shares, group: dist.ProcessGroup
 ) -> Tensor:
-    """`shard` itself if the ranks' tensors do not make up one of the shape of `like`.
+    """Gathers the whole tensor. Returns `shard` if the shards do not add up to `like`'s shape.
 
-    That release divided heads as `by_heads` does, and features in proportions of its own.
+    That release divided attention heads as `by_heads` does, but other features in its own
+    proportions.
     """
     others = [list(x.shape[:dim] + x.shape[dim + 1 :]) for x in (shard, like)]
     if shard.dim() != like.dim() or others[0] != others[1] or shard.shape[dim] > like.shape[dim]:
@@ -37,7 +38,7 @@ def whole_from_plain_shard(
 
 
 def _in_proportion(shares: Shares, widths: list[int]) -> Shares:
-    """A fused layer has several projections end to end, and a rank has as much of each."""
+    """The ranges in a fused layer, where a rank has the same fraction of each projection."""
     spans = [
         (first[0], last[1] - first[0]) for first, last in zip(shares[0], shares[-1], strict=True)
     ]

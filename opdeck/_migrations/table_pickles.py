@@ -1,6 +1,6 @@
-"""Earlier releases' pickles of embedding tables, which have no version.
+"""Converts earlier releases' pickles of embedding tables, which have no version.
 
-The tables' own `__setstate__` asks, since the pickle of a user's subclass names no class of ours.
+The tables' own `__setstate__` calls this, since a pickle of a subclass names no class of ours.
 """
 
 from opdeck._utils.pickles import State

@@ -1,4 +1,4 @@
-"""Reads the state dicts that release 47f9230 wrote of trainable tables, and beside them."""
+"""Reads release 47f9230's state dicts of trainable embedding tables and of their optimizers."""
 
 from collections.abc import Container
 
@@ -12,7 +12,10 @@ from opdeck._utils.tensors import is_dtensor
 def with_tables_listed(
     saved: StateDict, optimizer: Optimizer, tables: Container[Tensor]
 ) -> StateDict:
-    """Tables required no gradient then, so a filter on `requires_grad` left them out of a group."""
+    """Adds the tables to the saved parameter groups that lack them.
+
+    Tables did not require gradients in that release, so a filter on `requires_grad` left them out.
+    """
     groups = list(saved["param_groups"])
     for number, (group, listed) in enumerate(zip(optimizer.param_groups, groups, strict=False)):
         parameters, keys = group["params"], list(listed["params"])

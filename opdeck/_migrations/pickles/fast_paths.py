@@ -11,7 +11,7 @@ from opdeck.nn import RMSNorm
 
 
 class _Replaced:
-    """Pickle makes the object before it has its state, so that object becomes today's in place."""
+    """pickle creates an object before it sets its state, so the object is converted in place."""
 
     def _become(self, role: str, *arguments: object) -> None:
         successor = FastPath.rebuild(1, role, *arguments)
@@ -45,7 +45,7 @@ class AttentionConfig(_Replaced):
 
 
 class SwappedNorm:
-    """It did not note the class that it replaced, so no patch to that class can reach it."""
+    """Its pickle does not record the class that it replaced, so opdeck's `RMSNorm` is assumed."""
 
     dump_patches = False  # torch's legacy format reads this of each module's class
 

@@ -2,5 +2,5 @@
 
 
 def add_default_field(mesh_class: type, _: str) -> None:
-    """It goes on the class, since meshes are unpickled before anything of opdeck's is."""
+    """Sets the default on the class, since meshes are unpickled before any object of opdeck's."""
     mesh_class._preserve_rank_order = False  # type: ignore[attr-defined]

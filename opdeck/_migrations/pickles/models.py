@@ -1,7 +1,7 @@
-"""Finishes the modules around converted layers, and the optimizers beside them.
+"""Finishes the modules around converted layers, and the optimizers that train them.
 
-Pickle fills those after their parts, and they are of other libraries' classes. So the first
-converted part has the two `fill_` functions patched in.
+pickle restores those after their children, and their classes belong to other libraries. So the
+first converted layer patches the two `fill_` functions in, as their `__setstate__`.
 """
 
 import functools
@@ -21,7 +21,7 @@ from . import parallel_47f9230, parallel_bcdf629
 
 
 def dropped_method(*args: object, **kwargs: object) -> NoReturn:
-    """It was set on a model, whose class's method now serves."""
+    """Marks a method that an old release set on the model. `fill_module` removes it."""
     raise RuntimeError("this method of an earlier release is gone: call the model's own")
 
 
@@ -46,6 +46,6 @@ def fill_module(original: Callable[..., None], module: nn.Module, state: State) 
 
 
 def fill_optimizer(original: Callable[..., None], optimizer: Optimizer, state: State) -> None:
-    """`load_state_dict` comes here too."""
+    """Replaces `Optimizer.__setstate__`, which `load_state_dict` also calls."""
     original(optimizer, state)
     parallel_bcdf629.follow_parameters(optimizer)

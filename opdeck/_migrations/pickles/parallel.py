@@ -1,7 +1,7 @@
 """The hooks and scopes of the tensor-parallel models that releases bcdf629 and 47f9230 pickled.
 
-They open as records that only hold data. Most do not know their module, so they are converted once
-that has been filled, by the release's own file beside this one.
+They are unpickled as records that only hold data, under their old class names. Most do not know
+their module, so parallel_bcdf629.py or parallel_47f9230.py converts them once it is restored.
 """
 
 from collections.abc import Callable, Iterator
@@ -48,7 +48,7 @@ class Cut:
 
 
 class Record:
-    """A hook with nothing to keep. pickle looks up those of its methods that were hooks too."""
+    """Stands for an old hook. pickle also looks up those of its methods that were hooks."""
 
     team: Team
 
@@ -62,7 +62,7 @@ class Record:
 
 
 def after_loading(model: nn.Module, _: object) -> None:
-    """It is dropped with the records."""
+    """Stands for an old hook, which `convert_hooks` removes."""
 
 
 class Use:
@@ -88,7 +88,7 @@ class Scope:
     kept: dict[str, Any]
 
     def __call__(self, *args: Any, **kwargs: Any) -> object:
-        """Only other code that had wrapped it can still call it, from within today's scope."""
+        """Only reached through other code's wrapper around it, from inside the new scope."""
         own = getattr(type(self.module), self.kept["name"]).__get__(self.module)
         return (self.kept["inner"] or own)(*args, **kwargs)
 
@@ -154,7 +154,7 @@ class InputsAsHeld(Resharding):
 
 
 def records_of(module: nn.Module) -> Iterator[tuple[dict[int, Any], int, Record]]:
-    """Each with its table of hooks, and its key there."""
+    """Each record among the module's hooks, with its dict of hooks and its key there."""
     for name in ("forward_pre", "forward", "state_dict", "load_state_dict_pre"):
         table = getattr(module, f"_{name}_hooks", {})
         for key, hook in list(table.items()):
@@ -164,7 +164,7 @@ def records_of(module: nn.Module) -> Iterator[tuple[dict[int, Any], int, Record]
 
 
 def convert_hooks(module: nn.Module) -> None:
-    """Each takes its record's place, and so keeps its order among the user's hooks."""
+    """Replaces each record by a new hook under the same key, which keeps the hooks' order."""
     successors: dict[Hook, AroundForward] = {}
     for table, key, record in records_of(module):
         if not isinstance(record, Hook):

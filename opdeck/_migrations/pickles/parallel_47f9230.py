@@ -35,10 +35,10 @@ def convert(module: nn.Module) -> None:
 
 
 def _never_had_a_scope(module: nn.Module, own: State, record: Record) -> bool:
-    """A dropout or a list of parameters.
+    """Whether it is a dropout or a list of parameters, which had hooks but no scope.
 
-    Scopes also pickled a shallow copy of their module, without the scope. That shares the
-    module's tables of hooks, and is left alone.
+    A scope also pickled a shallow copy of its module, without the scope. That copy shares the
+    module's dicts of hooks, and must be left alone.
     """
     is_container = type(module).forward is nn.Module.forward and "_opdeck_state" in own
     return is_container or isinstance(record, OnStream)

@@ -41,14 +41,17 @@ _stored_specs: weakref.WeakKeyDictionary[nn.Module, dict[str, ShardSpec]] = (
 
 
 class _Conversion:
-    """Of one model. It lasts as long as the record of its group, which the unpickler holds."""
+    """Converts one model.
+
+    It lives as long as the unpickler holds the record of its process group.
+    """
 
     def __init__(self, group: TensorParallelGroup) -> None:
         self.group = group
         self.parts: set[nn.Module] = set()  # converted, and below no root so far
         self.successors = WeakIdKeyDictionary()  # of the plain parameters
         self.first_holders: dict[Tensor, tuple[nn.Module, str]] = {}
-        # One that comes first in the pickle was filled before any of our code ran.
+        # An optimizer that comes first in the pickle was restored before any of our code ran.
         self.optimizers = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
 
     def add(self, part: nn.Module, *, is_root: bool) -> None:
@@ -123,7 +126,7 @@ _conversions: weakref.WeakKeyDictionary[Team, _Conversion] = weakref.WeakKeyDict
 
 
 def convert(module: nn.Module) -> bool:
-    """Returns whether the module, which has just been filled, is of such a model."""
+    """Converts a module that has just been unpickled. Returns whether it is of such a model."""
     records = [record for _, _, record in records_of(module) if record.team.has_plain_shards]
     if records:
         if (team := records[0].team) not in _conversions:
@@ -171,7 +174,7 @@ def _is_quantized(module: nn.Module, name: str) -> bool:
 
 
 def _require_values() -> None:
-    """torch's format from before 1.6 fills the tensors only after the last object is made."""
+    """Raises under torch's legacy format, which fills tensors only after all objects exist."""
     if any(frame.f_code.co_name == "_legacy_load" for frame, _ in traceback.walk_stack(None)):
         raise RuntimeError(
             "these shards of release bcdf629 must change ranks as they load, which torch's legacy "
@@ -180,7 +183,7 @@ def _require_values() -> None:
 
 
 class _ReplacedParameter(nn.Parameter):
-    """Whatever else in the pickle holds it would train nothing in silence."""
+    """Raises on use, since any other holder of it in the pickle would silently train nothing."""
 
     @property
     def grad(self) -> NoReturn:  # type: ignore[override]

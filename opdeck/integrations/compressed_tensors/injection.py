@@ -54,7 +54,7 @@ class _Takeover:
 
 
 def _remove_offloading(module: nn.Module) -> None:
-    """The model's first call put each module under it."""
+    """Removes the offloading wrapper that the model's first forward pass put on each module."""
     if hasattr(module, "_original_forward_func"):
         from compressed_tensors.offload.module import remove_module_offload
 
@@ -64,7 +64,7 @@ def _remove_offloading(module: nn.Module) -> None:
 
 
 def _stored_parts(module: nn.Module) -> dict[str, Tensor]:
-    """Empty unless its weight is quantized. Some modules have only quantized activations."""
+    """The parts of its weight, if that is quantized. Some modules quantize only activations."""
     is_layer = isinstance(module, (nn.Linear, nn.Embedding)) or is_transposed_linear(module)
     if not (is_layer and hasattr(module, "quantization_scheme")):
         return {}
@@ -85,7 +85,7 @@ def _replace_parts(module: nn.Module, weight: nn.Parameter) -> None:
 
 
 def _with_codes(parts: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Its first call has left the model with floats, which are still whole steps."""
+    """Recovers the codes, if the model's first forward pass has decompressed them to floats."""
     parts = {name: part.detach() for name, part in parts.items()}
     if (values := parts.get("{}")) is None or not values.is_floating_point():
         return parts

@@ -23,7 +23,7 @@ def _forwarder(name: str, target: Callable[[], object]) -> property | Callable[.
 
 
 def _forwarders() -> dict[str, property | Callable[..., object]]:
-    """opdeck answers what it has a member for. The rest tells DeepSpeed about its own kernels."""
+    """Forwards each member to opdeck's accelerator if that has it, or else to DeepSpeed's own."""
     return {
         name: _forwarder(name, get_accelerator if hasattr(Accelerator, name) else own_accelerator)
         for name, member in vars(DeepSpeedAccelerator).items()
@@ -33,8 +33,8 @@ def _forwarders() -> dict[str, property | Callable[..., object]]:
     }
 
 
-def _figure(key: str) -> Callable[..., int]:
-    """For DeepSpeed's logs. The present figure stands for a missing peak, and 0 for both."""
+def _memory_stat(key: str) -> Callable[..., int]:
+    """A memory statistic for DeepSpeed's logs. A missing peak falls back to the current value."""
 
     def read(self: "OpdeckAccelerator", device_index: int | None = None) -> int:
         stats = self.memory_stats(device_index)
@@ -63,7 +63,7 @@ class OpdeckAccelerator(_Forwarding):
         return f"<DeepSpeed's view of {get_accelerator()!r}>"
 
     def __getattr__(self, name: str) -> Any:
-        """A backend's further members, and then those of DeepSpeed's own for the device."""
+        """Looks up any other member on the backend, and then on DeepSpeed's own accelerator."""
         if name.startswith("__"):
             raise AttributeError(name)
         ours = get_accelerator()
@@ -89,13 +89,13 @@ class OpdeckAccelerator(_Forwarding):
         return ours.device_count()
 
     def visible_devices_envs(self) -> list[str]:
-        """The launcher needs one."""
+        """DeepSpeed's launcher needs at least one name, even for a backend that has none."""
         return get_accelerator().visible_devices_envs() or own_accelerator().visible_devices_envs()
 
     # ZeRO calls the members below on every device, without asking what it supports.
 
     def is_synchronized_device(self) -> bool:
-        """Where this is false, ZeRO calls `Tensor.record_stream`, which one queue lacks."""
+        """If false, ZeRO calls `Tensor.record_stream`, which needs concurrent streams."""
         return not get_accelerator().supports("concurrent_streams")
 
     def handles_memory_backpressure(self) -> bool:
@@ -114,10 +114,10 @@ class OpdeckAccelerator(_Forwarding):
             ours.reset_peak_memory_stats(device_index)
 
     reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
-    memory_allocated = _figure("allocated_bytes.all.current")
-    memory_reserved = memory_cached = _figure("reserved_bytes.all.current")
-    max_memory_allocated = _figure("allocated_bytes.all.peak")
-    max_memory_reserved = max_memory_cached = _figure("reserved_bytes.all.peak")
+    memory_allocated = _memory_stat("allocated_bytes.all.current")
+    memory_reserved = memory_cached = _memory_stat("reserved_bytes.all.current")
+    max_memory_allocated = _memory_stat("allocated_bytes.all.peak")
+    max_memory_reserved = max_memory_cached = _memory_stat("reserved_bytes.all.peak")
 
     def op_builder_dir(self) -> str:
         return own_accelerator().op_builder_dir()
@@ -157,7 +157,7 @@ class OpdeckAccelerator(_Forwarding):
             return pinned
 
         def is_pinned(self, tensor: Tensor) -> bool:
-            """Offload to disk asserts this of its buffers, even where nothing can be pinned."""
+            """NVMe offload asserts this of its buffers, even where nothing can be pinned."""
             return tensor.untyped_storage() in _meant_as_pinned or self._torch_is_pinned(tensor)
 
 

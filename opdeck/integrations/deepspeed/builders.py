@@ -1,4 +1,4 @@
-"""Builders under DeepSpeed's names, whose `load()` gives its functions on opdeck's kernels."""
+"""The op builders that opdeck implements ("serves") under DeepSpeed's names."""
 
 from functools import partial
 from types import ModuleType
@@ -22,7 +22,7 @@ from .extensions import (
     shared_memory,
     token_dropping,
 )
-from .inference import attention, kv_cache, norms, pointwise, products
+from .inference import attention, gemm, kv_cache, norms, pointwise
 from .own import own_builder
 
 
@@ -35,7 +35,7 @@ class ServedOp:
             setattr(self, name, member)
 
     def __getattr__(self, name: str) -> object:
-        """The rest of DeepSpeed's own extension, built on first use where the device has one."""
+        """Falls back to DeepSpeed's own extension, which is built on first use if it exists."""
         if name.startswith("__") or name == "_builder":  # a copy asks before it has a builder
             raise AttributeError(name)
         builder, class_name = self._builder, type(self._builder).__name__
@@ -47,10 +47,10 @@ class ServedOp:
 
 class ServedBuilder:
     NAME: ClassVar[str]
-    op: ClassVar[str | None] = None  # opdeck's, if it has a kernel
+    op: ClassVar[str | None] = None  # the opdeck op that supplies its kernel, if any
     is_on_host: ClassVar[bool] = False
     modules: ClassVar[tuple[ModuleType, ...]]  # whose `__all__` make up the extension
-    left_to_deepspeed: ClassVar[str | None] = None  # how those functions' names start
+    left_to_deepspeed: ClassVar[str | None] = None  # the prefix of functions that stay DeepSpeed's
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name or self.NAME
@@ -108,7 +108,7 @@ class QuantizerBuilder(ServedBuilder):
 class InferenceBuilder(ServedBuilder):
     NAME = "transformer_inference"
     op = "norm"
-    modules = (norms, pointwise, products, attention, kv_cache)
+    modules = (norms, pointwise, gemm, attention, kv_cache)
     left_to_deepspeed = ""
 
     def load(self, verbose: bool = False) -> ServedOp:
@@ -116,7 +116,7 @@ class InferenceBuilder(ServedBuilder):
         return super().load(verbose)
 
     def members(self) -> dict[str, object]:
-        """DeepSpeed has a function for each dtype. Ours take any, but for `dequantize`."""
+        """DeepSpeed has a function for each dtype. Ours take any dtype, except `dequantize`."""
         members = super().members()
         dtypes = {
             "fp32": torch.float32,
@@ -125,9 +125,9 @@ class InferenceBuilder(ServedBuilder):
             "int8": torch.half,
         }
         for suffix, dtype in dtypes.items():
-            for module in (pointwise, products, attention, kv_cache):
+            for module in (pointwise, gemm, attention, kv_cache):
                 members |= {f"{name}_{suffix}": getattr(module, name) for name in module.SUFFIXED}
-            members[f"dequantize_{suffix}"] = partial(products.dequantize, dtype=dtype)
+            members[f"dequantize_{suffix}"] = partial(gemm.dequantize, dtype=dtype)
         return members
 
 
@@ -205,7 +205,7 @@ class ShareMemCommBuilder(ServedBuilder):
     modules = (shared_memory,)
 
     def is_compatible(self, verbose: bool = False) -> bool:
-        """Where it is, DeepSpeed sends it every tensor."""
+        """Only on the CPU, since DeepSpeed sends a compatible op every tensor."""
         return get_accelerator().device_type == "cpu"
 
 

@@ -1,4 +1,4 @@
-"""Tables that step themselves in a DeepSpeed engine, which has no hook that sees its model."""
+"""Patches for embedding tables with an optimizer of their own, inside a DeepSpeed engine."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,7 @@ def initialize(
     *rest: Any,
     **kwargs: Any,
 ) -> None:
-    """ZeRO copies each parameter that requires a gradient, and writes it back after every step."""
+    """Hides the tables from ZeRO, which would copy them and overwrite them after every step."""
     import deepspeed
 
     modules = [module for module in model.modules() if isinstance(module, TrainableModule)]
@@ -34,20 +34,20 @@ def initialize(
     with tables_frozen(model, [module.updates for module in modules if is_before_0_20]):
         stock(engine, args, model, *rest, **kwargs)
     for module in modules:
-        if reason := _objection(engine, module):
+        if reason := _reason_not_to_step(engine, module):
             module._refuse_steps(reason, engine)
 
 
 def mark_loss(
     stock: Callable[..., Tensor], engine: "DeepSpeedEngine", loss: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """For tables that feed the engine's model, and are no part of it."""
+    """Marks the loss as scaled, for tables that feed the engine's model from outside it."""
     if engine.fp16_enabled():
         mark_as_scaled(loss, _FP16)
     return stock(engine, loss, *args, **kwargs)
 
 
-def _objection(engine: "DeepSpeedEngine", module: TrainableModule) -> str | None:
+def _reason_not_to_step(engine: "DeepSpeedEngine", module: TrainableModule) -> str | None:
     if engine.fp16_enabled():  # a pipeline's early stages get scaled gradients, and see no loss
         return scaling_refusal(_FP16)
     if module._IS_REPLICATED and engine.dp_world_size > 1:

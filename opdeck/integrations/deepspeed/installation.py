@@ -1,4 +1,4 @@
-"""Hands DeepSpeed opdeck's accelerator. `install()` also asks for the bridge's patches."""
+"""`install`, which gives DeepSpeed opdeck's accelerator and applies the patches that it needs."""
 
 import importlib
 import os
@@ -13,15 +13,35 @@ _OLDEST, _NEWEST = (0, 18), (0, 20)
 
 
 class UnsupportedVersionError(RuntimeError):
-    """The installed DeepSpeed is outside the range of versions that the adapter was written for."""
+    """The installed DeepSpeed is older or newer than the versions that opdeck supports."""
 
 
 def install(*, codes: str | None = None) -> None:
     """Make DeepSpeed use opdeck's accelerator and kernels, for the rest of this process.
 
-    Call it before or after `import deepspeed`, and before making an engine or an optimizer.
-    Calling it again does no harm. `codes` is what ZeRO++ sends from now on: "integer", as at
-    first, or "float" for fp8 weights and fp4 gradients.
+    Call it before or after `import deepspeed`, but before creating an engine or an optimizer. It
+    may be called again, and cannot be undone. `deepspeed.get_accelerator()` then forwards to
+    `opdeck.get_accelerator()`, also after a later `opdeck.set_accelerator()`.
+
+    It also patches DeepSpeed where an accelerator has no say. If a release has moved a patch's
+    target, only that feature raises an error, when it is used.
+
+    - ZeRO accepts opdeck's optimizers, except `FusedLamb`, without `zero_allow_untested_optimizer`.
+    - ZeRO++ flattens its scales before it gathers them, as gloo requires.
+    - `inference_all_reduce` sums CPU tensors in shared memory, within any process group.
+    - Injected layers, the hybrid engine's too, follow the model's activation, MLP width,
+      `use_parallel_residual`, `rotary_emb_base` and attention scaling. A setting or an argument
+      that they would ignore, such as `rope_scaling` or `head_mask`, raises `ValueError`.
+    - Each injected layer continues from the `past_key_values` that it is given, so models and
+      conversations can alternate. A model that passes none, as Meta's Llama 2 code does, holds one
+      conversation at a time, until `generate` or `reset_cache()` starts another.
+
+    Args:
+        codes: What ZeRO++ sends: `"integer"` for int8 weights and int4 gradients, or `"float"` for
+            fp8 and fp4. None keeps the current choice, which is `"integer"` at first.
+
+    Raises:
+        UnsupportedVersionError: If DeepSpeed is not of a version from 0.18 to 0.20.
     """
     if codes not in (None, "integer", "float"):
         raise ValueError(f'codes must be "integer" or "float", not {codes!r}')
@@ -43,10 +63,10 @@ def install(*, codes: str | None = None) -> None:
 
 
 def serve_unknown_backend() -> None:
-    """Registers the adapter if DS_ACCELERATOR has a name that DeepSpeed's import would refuse.
+    """Registers the adapter if DS_ACCELERATOR names a backend that DeepSpeed would reject.
 
-    Accelerate imports DeepSpeed wherever it is installed. If its registry has changed, nothing is
-    registered, and DeepSpeed refuses the name in its own words.
+    Accelerate imports DeepSpeed wherever it is installed, so this also matters to programs that do
+    not use it. If DeepSpeed's registry has changed, nothing is registered, and DeepSpeed raises.
     """
     name = os.environ.get("DS_ACCELERATOR")
     if name is None or not _is_supported(installed_version("deepspeed") or ""):

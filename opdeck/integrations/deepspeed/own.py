@@ -1,4 +1,4 @@
-"""DeepSpeed's own accelerator for the current device, which keeps what opdeck does not serve."""
+"""DeepSpeed's own accelerator for the current device, for what opdeck does not implement."""
 
 import functools
 import importlib
@@ -24,7 +24,7 @@ def own_builder(class_name: str) -> "type[OpBuilder] | None":
 
 @functools.cache
 def _for_device(device_type: str) -> "DeepSpeedAccelerator":
-    """A device that DeepSpeed does not know gets its CPU builders: host ops, and clear refusals."""
+    """An unknown device gets DeepSpeed's CPU accelerator, for its host ops and its clear errors."""
     path = f"deepspeed.accelerator.{device_type}_accelerator"
     if importlib.util.find_spec(path) is None:
         return _for_device("cpu")

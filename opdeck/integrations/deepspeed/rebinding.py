@@ -1,4 +1,4 @@
-"""Points DeepSpeed's modules at our builders: they keep those that were current at their import."""
+"""Points DeepSpeed's modules at our builders, since they keep the ones that they imported."""
 
 import importlib
 import sys
@@ -33,7 +33,7 @@ def patch_builders(all_ops: ModuleType, table: str) -> None:
 
 
 def follow_accelerator() -> None:
-    """The builders that stay DeepSpeed's depend on the device, so a new accelerator needs this."""
+    """Rebinds after a change of accelerator, since DeepSpeed's own builders depend on it."""
     global _bound_for
     if _bound_for is not get_accelerator():
         _rebind_builders()

@@ -23,7 +23,7 @@ def add_supported_optimizers(module: ModuleType, name: str) -> None:
 
 
 def rebind_memory_figure(module: ModuleType, name: str) -> None:
-    """It is a method of the accelerator that was current when DeepSpeed was imported."""
+    """Replaces a bound method of the accelerator that was current when DeepSpeed was imported."""
     setattr(module, name, getattr(ADAPTER, name.removeprefix("torch_")))
 
 

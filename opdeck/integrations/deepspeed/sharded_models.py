@@ -1,4 +1,4 @@
-"""DeepSpeed's engine gives all ranks one rank's parameters, which shards do not survive."""
+"""Rejects a tensor-parallel model, whose shards the engine would overwrite with one rank's."""
 
 import inspect
 from collections.abc import Callable

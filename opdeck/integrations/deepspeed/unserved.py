@@ -1,4 +1,4 @@
-"""The builders that opdeck leaves to DeepSpeed, and what stands for one that a device lacks."""
+"""The builders that opdeck leaves to DeepSpeed, and a placeholder for those that a device lacks."""
 
 import functools
 import logging
@@ -11,7 +11,7 @@ _RAGGED = "it belongs to the ragged inference engine, which is tied to NVIDIA's 
 _TRAINING = "it is one BERT layer on cuBLAS, with a workspace and random numbers of CUDA's"
 _REFLOW = "it is a scheduler of host threads, which DeepSpeed builds itself"
 
-# DeepSpeed's name for the op, and why opdeck does not serve it.
+# DeepSpeed's name for the op, and why opdeck does not implement it.
 UNSERVED = {
     "CCLCommBuilder": ("deepspeed_ccl_comm", "it binds Intel's oneCCL"),
     "CustomCollectiveBuilder": ("custom_collective", "it shares GPU memory through CUDA's IPC"),

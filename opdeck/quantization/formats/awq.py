@@ -1,4 +1,14 @@
-"""AWQ checkpoints, as AutoAWQ and GPTQModel write them. Codes are packed along the outputs."""
+"""AWQ checkpoints, as AutoAWQ and GPTQModel write them.
+
+A weight is `(code - zero) * scale`. Each int32 word holds the 4-bit codes of eight outputs, in an
+interleaved order::
+
+    qweight  int32 [inputs, outputs / 8]
+    qzeros   int32 [groups, outputs / 8]
+    scales   float [groups, outputs]
+"""
+
+from torch import Tensor
 
 from opdeck.ops.linear.packings.layout import Layout
 from opdeck.quantization.weight import QuantizedWeight
@@ -25,15 +35,15 @@ def check(settings: Settings) -> None:
 def read(parts: Parts, settings: Settings) -> QuantizedWeight:
     require_matrices(parts, *PARTS)
     scale = parts["scales"].T
-    codes, zero = (
-        unpack_words(parts[name], 4, len(scale))
-        .unflatten(1, (-1, 8))[..., _FIELD_OF_ROW]
-        .flatten(1)
-        .T
-        for name in PARTS[:2]
-    )
+    codes, zero = _unpack(parts["qweight"], len(scale)), _unpack(parts["qzeros"], len(scale))
     (rows, width), groups = codes.shape, scale.shape[1]
     for scheme in schemes_of(settings):
         if size := scheme.size_of(groups, width):
             return from_zero_points(codes, scale, zero, Layout(rows, width, 4, size))
     raise ValueError(f"its {groups} groups of {width} columns do not fit the setting group_size")
+
+
+def _unpack(words: Tensor, outputs: int) -> Tensor:
+    """The 4-bit values, with a row for each output."""
+    fields = unpack_words(words, 4, outputs).unflatten(1, (-1, 8))
+    return fields[..., _FIELD_OF_ROW].flatten(1).T

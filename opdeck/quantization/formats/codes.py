@@ -1,4 +1,4 @@
-"""What the formats share: codes in 32-bit words, and groups with a zero point."""
+"""What the formats share: codes packed into int32 words, and groups with a zero point."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from .format import Parts
 
 
 def unpack_words(words: Tensor, bits: int, count: int) -> Tensor:
-    """Each row's first `count` fields, which fill its int32 words from the lowest bit up."""
+    """The first `count` values of each row, which fill its int32 words from the lowest bit up."""
     if words.dtype != torch.int32 or words.dim() != 2 or words.shape[1] != -(-count * bits // 32):
         raise ValueError(
             f"{words.dtype} {list(words.shape)} is not rows of {count} {bits}-bit codes"
@@ -38,6 +38,7 @@ def unpack_words(words: Tensor, bits: int, count: int) -> Tensor:
 
 
 def pack_words(fields: Tensor, bits: int) -> Tensor:
+    """The inverse of `unpack_words`."""
     (run_bytes, run), words = _run_of(bits), -(-fields.shape[1] * bits // 32)
     fields = F.pad(fields, (0, -fields.shape[1] % 32)).unflatten(1, (-1, run))
     octets = fields.new_zeros(*fields.shape[:2], run_bytes)
@@ -50,7 +51,7 @@ def pack_words(fields: Tensor, bits: int) -> Tensor:
 
 
 def _run_of(bits: int) -> tuple[int, int]:
-    """The fewest bytes that hold only whole fields, and how many fields that is."""
+    """The fewest bytes that hold a whole number of values, and that number."""
     common = math.gcd(bits, 8)
     return bits // common, 8 // common
 
@@ -102,7 +103,7 @@ def in_first_exact(
     units: Tensor | None = None,
     order: Tensor | None = None,
 ) -> QuantizedWeight | None:
-    """`(codes - zero) * scale` in one of those schemes, if any holds it."""
+    """`(codes - zero) * scale` in the first of `schemes` that holds it exactly, or else None."""
     middle, scale = 2 ** (layout.bits - 1), scale.float()
     layout = layout._replace(bits=max(layout.bits, compact.BITS[0]))
     for scheme in schemes:
@@ -120,16 +121,20 @@ def in_first_exact(
 def from_offsets(
     codes: Tensor, scale: Tensor, offset: Tensor, layout: Layout, order: Tensor | None = None
 ) -> QuantizedWeight:
-    """The weight `codes * scale + offset`, with its groups' numbers in bf16 if that is exact."""
+    """The weight `codes * scale + offset`. Scales and offsets are bf16 where that is exact."""
     check_grid(scale, layout)
     check_grid(offset, layout)
-    is_short = layout.bits == 4 and all(torch.equal(t.bfloat16(), t) for t in (scale, offset))
-    grid = (part.to(torch.bfloat16 if is_short else torch.float32) for part in (scale, offset))
+    fits_bf16 = layout.bits == 4 and all(torch.equal(t.bfloat16(), t) for t in (scale, offset))
+    grid = (part.to(torch.bfloat16 if fits_bf16 else torch.float32) for part in (scale, offset))
     return from_codes(Codes(codes, *grid), layout, torch.float32, order)
 
 
 def column_order(groups: Tensor, count: int, width: int) -> tuple[int, Tensor | None]:
-    """From each column's group: the groups' size, and the order, if any, that makes them runs."""
+    """Reads a `g_idx`, which has the group of each column.
+
+    Returns the group size, and the permutation that makes each group's columns contiguous, or None
+    if they already are.
+    """
     if groups.shape != (width,):
         raise ValueError(f"its g_idx is {list(groups.shape)}, not [{width}]")
     ordered, order = groups.long().sort(stable=True)
@@ -141,6 +146,7 @@ def column_order(groups: Tensor, count: int, width: int) -> tuple[int, Tensor | 
 
 
 def check_grid(grid: Tensor, layout: Layout) -> None:
+    """Raises unless `grid` has one finite scale or zero point for each group of the layout."""
     if grid.shape != (shape := (layout.out_features, layout.groups)):
         raise ValueError(f"its scales or zero points are {list(grid.shape)}, not {list(shape)}")
     if not grid.isfinite().all():

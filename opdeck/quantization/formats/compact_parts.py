@@ -1,7 +1,17 @@
-"""Compact weights in a saved folder.
+"""How a saved folder stores weights that have a compact packing.
 
-Where other tools may open the folder, a weight has compressed-tensors' parts, and the folder's
-notes give its `Form`. Otherwise `{}_tiles` has its very bytes, and `{}_scheme` their format.
+If other tools can open the folder, such a weight has compressed-tensors' tensors, and the folder's
+notes record its `Form`, so that it loads into the same packing. If only opdeck can open the folder,
+the packed bytes are stored as they are. With `{}` for the parameter's name::
+
+    {}_tiles    the packed bytes
+    {}_scheme   integers that describe their layout and scheme
+    {}_order    the permutation of the inputs, for act-order GPTQ
+    {}_divisor  the divisors of the inputs, for AWQ's activation scales
+
+`{}_units` goes with compressed-tensors' tensors. Where scales are small multiples of an fp16 unit,
+it holds those units. It is written for experts, and wherever the units cannot be derived from the
+scales. Other tools report it as unused.
 """
 
 from typing import NamedTuple
@@ -25,7 +35,7 @@ PARTS = ("{}_tiles", "{}_scheme", "{}_order", "{}_divisor", "{}_units")
 
 
 class Form(NamedTuple):
-    """What a weight is to be held as, if its stored values are exact in that."""
+    """The packing that a weight is loaded into, provided that this holds its values exactly."""
 
     packing: str
     bits: int
@@ -33,18 +43,18 @@ class Form(NamedTuple):
 
 
 def form_of(weight: QuantizedWeight) -> Form | None:
-    """None unless it is compact."""
+    """None unless the weight has a compact packing."""
     packing = weight.matrix.compact_packing
     return Form(packing, weight.bits, weight.group_size) if packing else None
 
 
 def listed(names: dict[Form, list[str]]) -> list[Settings]:
-    """As JSON, from the names of the weights that have each form."""
+    """The JSON for the notes, from the names of the weights that have each form."""
     return [{**form._asdict(), "weights": each} for form, each in names.items()]
 
 
 def forms_in(entries: list[Settings]) -> dict[str, Form]:
-    """By the weights' names, from what `listed` gave."""
+    """The inverse of `listed`: each weight's form, by the weight's name."""
     forms: dict[str, Form] = {}
     for entry in entries:
         form = Form(*map(entry.get, Form._fields))  # type: ignore[arg-type]
@@ -56,7 +66,7 @@ def forms_in(entries: list[Settings]) -> dict[str, Form]:
 
 
 def obstacle_of(form: Form) -> str | None:
-    """Why compressed-tensors' layout cannot hold such a weight."""
+    """Why compressed-tensors' layout cannot hold such a weight, or None if it can."""
     if form.packing in WITH_COLUMNS:
         return "act-order groups" if form.packing.endswith("reordered") else "activation scales"
     levels = SCHEMES[form.packing].levels
@@ -70,7 +80,7 @@ def scale_dtype(form: Form) -> torch.dtype:
 
 
 def can_find_units(codes: Codes, layout: Layout) -> bool:
-    """If so, they need no part, which other tools would report or refuse."""
+    """Whether the units follow from the scales, so that `{}_units` can be left out."""
     found = find_units(codes.scale[..., None], layout)
     return found is not None and codes.units is not None and torch.equal(found, codes.units)
 
@@ -83,20 +93,21 @@ def write_tiles(weight: QuantizedWeight) -> Parts:
 
 def read_tiles(parts: Parts) -> QuantizedWeight:
     matrix = matrix_in(parts)
-    copies = [part.clone() for part in matrix.parts]  # or the model would hold the file
+    copies = [part.clone() for part in matrix.parts]  # to release the file's mapping
     return from_matrix(matrix._replace(parts=copies), torch.float32)
 
 
 def narrowed_tiles(parts: Parts, dim: int, start: int, stop: int) -> Parts | None:
-    """The parts of some of a matrix's rows or columns, if they have codes of their own."""
+    """The parts of a range of rows or columns, or None if it would split a block of codes."""
     matrix, take = matrix_in(parts), slicing.take_columns if dim else slicing.take_rows
-    if matrix.stack or stop > matrix.shape[dim] or not (own := take(matrix, range(start, stop))):
+    if matrix.stack or stop > matrix.shape[dim]:
         return None
-    return _parts_of(own)
+    piece = take(matrix, range(start, stop))
+    return _parts_of(piece) if piece else None
 
 
 def matrix_in(parts: Parts) -> PackedMatrix:
-    """It shares their memory."""
+    """The packed matrix, which shares memory with `parts`."""
     require_parts(parts, "{}_tiles", "{}_scheme")
     layout, scheme = stored.described_by(parts["{}_scheme"].flatten().tolist())
     matrix = stored.compact_matrix(parts["{}_tiles"], layout, scheme)

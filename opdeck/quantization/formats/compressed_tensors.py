@@ -1,8 +1,21 @@
-"""compressed-tensors' integer layouts, which are also what opdeck saves.
+"""compressed-tensors' integer layouts, in which opdeck also saves its own folders.
 
-A weight is `(code - zero_point) * scale`. Its codes are packed into int32 words, or are one int8
-each under the parameter's own name. `{}_offset`, in place of the zero point, is opdeck's addition,
-as are the parts of compact_parts.py.
+A weight is `(code - zero_point) * scale`. With `{}` for the parameter's name::
+
+    {}_packed      int32 [outputs, inputs * bits / 32], in the format pack-quantized
+    {}_shape       the weight's shape, beside packed codes
+    {}             int8 [outputs, inputs], in the format naive-quantized
+    {}_scale       float [outputs, groups]
+    {}_zero_point  absent if symmetric; packed along the outputs beside packed codes
+    {}_g_idx       the group of each input, with act-order
+
+opdeck packs linear layers and experts. It leaves embeddings unpacked, since transformers cannot
+load packed ones, and stores only the scales of a tied head. It adds `{}_offset` for groups that
+have no integer zero point, and the tensors of compact_parts.py.
+
+In this layout the group size must divide a layer's width. Where opdeck's does not ("ragged"
+groups), each group is stored as several smaller ones with the same scale, which are merged on
+loading.
 """
 
 import math
@@ -50,6 +63,8 @@ _REORDERING = (True, "group", "dynamic")  # the values of `actorder` that need a
 
 
 class Scheme(NamedTuple):
+    """The settings of one entry in `config_groups`."""
+
     bits: int
     group_size: int | None  # None: a whole row
     symmetric: bool
@@ -66,7 +81,7 @@ def check(settings: Settings) -> None:
         if weights := group.get("weights"):
             _check_weights(weights, _text(group.get("format") or settings.get("format")))
         try:
-            _names(group, "")
+            _targets(group, "")
         except re.error as error:
             raise ValueError(f"a target of {name} is no regular expression: {error}") from None
 
@@ -92,18 +107,19 @@ def _check_weights(weights: Settings, format: str) -> None:
 
 
 def settings_of(module: str, settings: Settings) -> Settings:
-    """With only the groups whose targets name this module, if there are any."""
+    """The settings with only the config groups that target this module, if any does."""
     groups = (settings.get("config_groups") or {}).items()
-    own = {name: group for name, group in groups if _names(group, module)}
+    own = {name: group for name, group in groups if _targets(group, module)}
     return settings | {"config_groups": own} if own else settings
 
 
 def with_form(settings: Settings, form: Form | None) -> Settings:
-    """For reading one weight, which was compact or is to go into one that is."""
+    """Settings with which `read` restores one weight to the compact packing `form`."""
     return {**settings, _FORM: None if form is None or compact_parts.obstacle_of(form) else form}
 
 
-def _names(group: Settings, module: str) -> bool:
+def _targets(group: Settings, module: str) -> bool:
+    """Whether one of the config group's targets matches the module's name."""
     return any(
         re.match(target.removeprefix("re:"), module)
         if target.startswith("re:")
@@ -113,7 +129,10 @@ def _names(group: Settings, module: str) -> bool:
 
 
 def read(parts: Parts, settings: Settings) -> QuantizedWeight:
-    """The shapes say which of the settings' schemes a weight has. opdeck's own need no settings."""
+    """The weight of these parts. Their shapes tell which of the settings' schemes it has.
+
+    A weight that opdeck wrote can also be read without any scheme.
+    """
     if "opdeck" not in settings and (ours := [name for name in _OUR_PARTS if name in parts]):
         raise ValueError(
             f"it has a {ours[0].format('weight')}, which is no part of compressed-tensors"
@@ -121,17 +140,21 @@ def read(parts: Parts, settings: Settings) -> QuantizedWeight:
     if parts.keys() & {"{}_tiles", "{}_scheme"}:
         return compact_parts.read_tiles(parts)
     require_parts(parts, "{}_scale")
-    if parts["{}_scale"].dim() == 3:
-        matrices = (
-            {n: part[at] for n, part in parts.items()} for at in range(len(parts["{}_scale"]))
-        )
-        return torch.stack([read(matrix, settings) for matrix in matrices])  # type: ignore[return-value]
+    if parts["{}_scale"].dim() == 3:  # a stack of experts
+        weights: list[Tensor] = []
+        for expert in range(len(parts["{}_scale"])):
+            weights.append(read({name: part[expert] for name, part in parts.items()}, settings))
+        return torch.stack(weights)  # type: ignore[return-value]
+    return _read_matrix(parts, settings)
+
+
+def _read_matrix(parts: Parts, settings: Settings) -> QuantizedWeight:
     schemes, form = _schemes(settings), settings.get(_FORM)
     if "{}_g_idx" in parts and parts["{}_g_idx"].max() < 0:  # it is -1 until it is used
         parts = {name: part for name, part in parts.items() if name != "{}_g_idx"}
     _check_parts(parts, schemes)
     if form and (parts["{}_scale"].dtype != compact_parts.scale_dtype(form) or "{}_g_idx" in parts):
-        form = None  # they are not the parts of such a weight
+        form = None  # these parts do not come from such a weight
     codes, zero, bits = _unpacked(parts, form) if "{}" in parts else _packed(parts, schemes, form)
     rows, width = codes.shape
     scale = parts["{}_scale"]
@@ -155,8 +178,8 @@ def read(parts: Parts, settings: Settings) -> QuantizedWeight:
         shift = shift.reshape(1, 1).expand(scale.shape) if shift.numel() == 1 else shift
     ragged = sorted(settings.get("opdeck", {}).get("ragged_group_sizes", ()), reverse=True)
     for whole in [form.group_size] if form else ragged:
-        if (joined := _joined((scale, shift), width, size, whole)) is not None:
-            (scale, shift), size = joined, whole
+        if (merged := _merged_groups((scale, shift), width, size, whole)) is not None:
+            (scale, shift), size = merged, whole
             break
     layout = Layout(rows, width, bits, size)
     if "{}_offset" in parts:
@@ -179,7 +202,7 @@ def _schemes(settings: Settings) -> list[Settings]:
 
 
 def _check_parts(parts: Parts, schemes: list[Settings]) -> None:
-    """That each part has a use, and that none is missing which all of the schemes need."""
+    """Raises if two parts conflict, or if one is missing that every scheme needs."""
     for one, other in (("{}", "{}_packed"), ("{}_zero_point", "{}_offset")):
         if one in parts and other in parts:
             raise ValueError(f"it has both a {one} and a {other}".replace("{}", "weight"))
@@ -206,7 +229,10 @@ def shape_of(parts: Parts) -> tuple[int, ...]:
 
 
 def narrowed(parts: Parts, settings: Settings, dim: int, start: int, stop: int) -> Parts | None:
-    """Views of the parts of some of a matrix's rows or columns, if they have parts of their own."""
+    """Views of the parts that hold a range of rows (`dim` 0) or columns (`dim` 1).
+
+    None if the range would split a group or a word. The caller must then read the whole weight.
+    """
     if "{}_tiles" in parts:
         return compact_parts.narrowed_tiles(parts, dim, start, stop)
     if "{}_g_idx" in parts or "{}_scale" not in parts or parts["{}_scale"].dim() != 2:
@@ -214,24 +240,23 @@ def narrowed(parts: Parts, settings: Settings, dim: int, start: int, stop: int) 
     if "{}" not in parts and not parts.keys() >= {"{}_packed", "{}_shape"}:
         return None
     shape, own = list(shape_of(parts)), {}
-    if dim == 1 and shape[1] % _group_size(
-        shape[1], parts["{}_scale"].shape[1], _schemes(settings)
-    ):
-        return None  # the last group is short
-    if (
-        dim == 1
-        and (form := settings.get(_FORM))
-        and any(edge % form.group_size for edge in (shape[1], start, stop))
-    ):
-        return None
+    if dim == 1:
+        width, form = shape[1], settings.get(_FORM)
+        if width % _group_size(width, parts["{}_scale"].shape[1], _schemes(settings)):
+            return None  # the last group is short
+        if form and any(edge % form.group_size for edge in (width, start, stop)):
+            return None
+        if start % 32 or stop % 32:
+            return None
     for name, part in parts.items():
+        packed_dim = 1 if name == "{}_packed" else 0
         if name == "{}_shape":
             own[name] = part.new_tensor(
                 [stop - start if n == dim else s for n, s in enumerate(shape)]
             )
         elif name == "{}_units" and dim == 1:  # `read` uses them only if they still fit
             own[name] = part[:, start // UNIT_COLUMNS : -(-stop // UNIT_COLUMNS)]
-        elif part.dtype == torch.int32 and part.dim() == 2 and dim == (name == "{}_packed"):
+        elif part.dtype == torch.int32 and part.dim() == 2 and dim == packed_dim:
             # With fewer codes, or a last word that is not full, the words do not show their bits.
             bits, spare = divmod(32 * part.shape[dim], shape[dim])
             if shape[dim] < 32 or spare or start * bits % 32 or stop * bits % 32:
@@ -239,43 +264,50 @@ def narrowed(parts: Parts, settings: Settings, dim: int, start: int, stop: int) 
             own[name] = part.narrow(dim, start * bits // 32, (stop - start) * bits // 32)
         elif part.dim() < 2 or shape[dim] % (count := part.shape[dim]):
             return None
-        elif count == 1:  # one for all
+        elif count == 1:  # one value for the whole dimension
             own[name] = part
         elif start % (unit := shape[dim] // count) or stop % unit:  # inside a group
             return None
         else:
             own[name] = part.narrow(dim, start // unit, (stop - start) // unit)
-    return own if dim == 0 or (start % 32, stop % 32) == (0, 0) else None
+    return own
 
 
 def _packed(
     parts: Parts, schemes: list[Settings], form: Form | None
 ) -> tuple[Tensor, Tensor | None, int]:
+    """The unsigned codes, the zero points and the bits, from the format pack-quantized."""
     require_parts(parts, "{}_packed", "{}_shape")
     words, (rows, width) = parts["{}_packed"], parts["{}_shape"].tolist()
     zero, is_symmetric = parts.get("{}_zero_point"), not {"{}_zero_point", "{}_offset"} & {*parts}
-    if zero is not None and zero.dtype == torch.int8 and not zero.any():  # early releases kept them
+    if zero is not None and zero.dtype == torch.int8 and not zero.any():  # from an early release
         is_symmetric = any(scheme.get("symmetric", True) for scheme in schemes)
-    known = [s["num_bits"] for s in schemes if s.get("symmetric", True) == is_symmetric]
-    widths = known if schemes else [8, 4, 2, 5, 6] if is_symmetric else [4, 8, 2, 5, 6]
-    widths = [form.bits, *widths] if form else widths
-    fitting = [bits for bits in widths if words.shape == (rows, -(-width * bits // 32))]
+    if schemes:
+        candidates = [s["num_bits"] for s in schemes if s.get("symmetric", True) == is_symmetric]
+    else:  # the likeliest first, since several fit a narrow matrix
+        candidates = [8, 4, 2, 5, 6] if is_symmetric else [4, 8, 2, 5, 6]
+    if form:
+        candidates.insert(0, form.bits)
+    fitting = [bits for bits in candidates if words.shape == (rows, -(-width * bits // 32))]
     if not fitting:
-        lack = ", with no zero point," * is_symmetric
+        lack = ", with no zero point," if is_symmetric else ""
         raise ValueError(f"{list(words.shape)} words{lack} fit no scheme for [{rows}, {width}]")
     bits = fitting[0]
     if zero is not None and zero.dtype == torch.int32:
         zero = unpack_words(zero.T, bits, rows).T
-    elif zero is not None:  # early releases did not pack them
+    elif zero is not None:  # compressed-tensors' early releases did not pack them
         zero = zero.short() + 2 ** (bits - 1)
     return unpack_words(words, bits, width), zero, bits
 
 
 def _unpacked(parts: Parts, form: Form | None) -> tuple[Tensor, Tensor | None, int]:
+    """The unsigned codes, the zero points and the bits, from a matrix of int8."""
     codes, zero = parts["{}"], parts.get("{}_zero_point")
     if codes.dtype != torch.int8 or codes.dim() != 2:
         raise ValueError(f"its codes are {codes.dtype} {list(codes.shape)}, not a matrix of int8")
-    bits = form.bits if form else 8 if zero is None else 4
+    bits = 8 if zero is None else 4
+    if form:
+        bits = form.bits
     middle, held = 2 ** (bits - 1), [codes] if zero is None else [codes, zero]
     if bits < 8 and not all(t.min() >= -middle and t.max() < middle for t in held):
         bits, middle = 8, 128
@@ -290,21 +322,24 @@ def _group_size(width: int, groups: int, schemes: list[Settings]) -> int:
     return even if even in ragged or not ragged else ragged[0]
 
 
-def _joined(grids: tuple[Tensor, ...], width: int, size: int, whole: int) -> list[Tensor] | None:
-    """The groups that `write` made smaller so that they divide the width, if these are such."""
+def _merged_groups(
+    grids: tuple[Tensor, ...], width: int, size: int, whole: int
+) -> list[Tensor] | None:
+    """Undoes `write`'s split of groups of `whole` into groups of `size`. None if there was none."""
     if not width > whole > size == math.gcd(width, whole):
         return None
-    joined = [grid[:, :: whole // size] for grid in grids]
-    again = (grid.repeat_interleave(whole // size, 1)[:, : width // size] for grid in joined)
-    return joined if all(map(torch.equal, again, grids)) else None
+    merged = [grid[:, :: whole // size] for grid in grids]
+    again = (grid.repeat_interleave(whole // size, 1)[:, : width // size] for grid in merged)
+    return merged if all(map(torch.equal, again, grids)) else None
 
 
 def write(
     weight: QuantizedWeight, is_packed: bool, *, as_tiles: bool = False, is_expert: bool = False
 ) -> tuple[Parts, Scheme]:
-    """Its parts, on the CPU. A weight that has an offset or a g_idx is always packed.
+    """The weight's parts on the CPU, and its scheme.
 
-    `as_tiles` is for a folder that only opdeck can open. All experts must have the same parts.
+    A weight that has an offset or a `g_idx` is always packed. `as_tiles` is for a folder that only
+    opdeck can open. `is_expert` makes all the experts of a layer get the same set of parts.
     """
     form = compact_parts.form_of(weight)
     if form and (as_tiles or compact_parts.obstacle_of(form)):
@@ -393,5 +428,5 @@ def settings_for(targets: dict[Scheme, list[str]]) -> Settings:
 
 
 def _text(value: Any) -> str:
-    """A value of the JSON, which compressed-tensors' own classes hold as an enum."""
+    """The plain value of a setting, which compressed-tensors' own classes hold as an enum."""
     return getattr(value, "value", value)

@@ -1,4 +1,4 @@
-"""What a format of safetensors checkpoints is. Any module of this package that has it is one."""
+"""The interface of a safetensors format. Every module of this package that has it is registered."""
 
 import functools
 from typing import Any, Protocol, runtime_checkable
@@ -18,7 +18,7 @@ class Format(Protocol):
     PARTS: tuple[str, ...]  # the names of a weight's tensors, with `{}` for the parameter's
 
     def check(self, settings: Settings) -> None:
-        """Raises `ValueError` for a setting that `read` would not honour."""
+        """Raises `ValueError` for a setting that `read` would not apply."""
 
     def read(self, parts: Parts, settings: Settings) -> QuantizedWeight:
         """Raises `ValueError` for parts that do not fit each other or the settings."""
@@ -26,6 +26,6 @@ class Format(Protocol):
 
 @functools.cache
 def formats() -> dict[str, Format]:
-    """By method."""
+    """The format modules, by their `quant_method`."""
     modules = import_submodules(__package__)
     return {module.METHOD: module for module in modules if isinstance(module, Format)}

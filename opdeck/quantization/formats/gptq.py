@@ -1,4 +1,13 @@
-"""GPTQ checkpoints, as GPTQModel and AutoGPTQ write them. Codes are packed along the inputs."""
+"""GPTQ checkpoints, as GPTQModel and AutoGPTQ write them.
+
+A weight is `(code - zero) * scale`. Codes are packed along the inputs, and zero points along the
+outputs::
+
+    qweight  int32 [inputs * bits / 32, outputs]
+    qzeros   int32 [groups, outputs * bits / 32]
+    scales   float [groups, outputs]
+    g_idx    int32 [inputs], the group of each input (required with act-order)
+"""
 
 import torch
 from torch import Tensor
@@ -47,11 +56,12 @@ def read(parts: Parts, settings: Settings) -> QuantizedWeight:
 
 
 def _width(parts: Parts, bits: int) -> int:
-    """Only `g_idx` can say that the last word is not full."""
+    """The number of inputs. Without a `g_idx`, the last word is taken to be full."""
     return parts["g_idx"].numel() if "g_idx" in parts else len(parts["qweight"]) * 32 // bits
 
 
 def _fitting(parts: Parts, schemes: list[Scheme]) -> list[Scheme]:
+    """The schemes that match the shapes of this layer's tensors."""
     (words, rows), groups = parts["qweight"].shape, len(parts["scales"])
     fitting = [
         scheme
@@ -72,11 +82,11 @@ def _fitting(parts: Parts, schemes: list[Scheme]) -> list[Scheme]:
 
 
 def _zero_points(words: Tensor, bits: int, rows: int, settings: Settings) -> Tensor:
-    """The format gptq stores each one less than it is, and gptq_v2 as it is."""
+    """The format `gptq` stores each zero point minus one, and `gptq_v2` stores it unchanged."""
     stored, middle = unpack_words(words, bits, rows), 2 ** (bits - 1)
     is_one_less = "gptq_v2" not in packings_of(settings)
     symmetries = {scheme.is_symmetric for scheme in schemes_of(settings)}
-    # A symmetric grid's zero point is its middle, so these come from the other format.
+    # A symmetric grid's zero point is its midpoint. These show that the format is mislabelled.
     if True in symmetries and (stored == (middle if is_one_less else middle - 1)).all():
         if False in symmetries:
             raise ValueError("its zero points are not stored as its checkpoint_format says")

@@ -1,4 +1,7 @@
-"""Checks a checkpoint's settings. GPTQ and AWQ have the same writers, and so share theirs."""
+"""Validates a checkpoint's `quantization_config`.
+
+The same tools write GPTQ and AWQ checkpoints, so those two formats share their settings.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -41,14 +44,14 @@ class Scheme(NamedTuple):
     is_act_order: bool
 
     def size_of(self, groups: int, width: int) -> int | None:
-        """The groups' size, if the scheme makes so many of them."""
+        """The group size, or None if this scheme does not divide `width` into that many groups."""
         size = self.group_size or -(-width // groups)
         size = width if size < 0 else min(size, width)
         return size if -(-width // size) == groups else None
 
 
 def refuse_unknown(settings: Settings, known: Collection[str], owner: str) -> None:
-    """A setting that is empty or switched off asks for nothing."""
+    """Raises for a setting that is not in `known`, unless it is empty or switched off."""
     if not isinstance(settings, Mapping):
         raise ValueError(f"{owner} settings must be a JSON object, not {settings!r}")
     for name, value in settings.items():
@@ -59,6 +62,7 @@ def refuse_unknown(settings: Settings, known: Collection[str], owner: str) -> No
 
 
 def check_shared(settings: Settings, owner: str) -> None:
+    """The checks that GPTQ and AWQ have in common. `owner` names the format in errors."""
     if len(packings := packings_of(settings)) > 1:
         raise ValueError(f"its settings contradict each other on the format: {sorted(packings)}")
     for each in _with_overrides(settings):
@@ -73,7 +77,7 @@ def check_shared(settings: Settings, owner: str) -> None:
 
 
 def packings_of(settings: Settings) -> set[str]:
-    """Every format that the settings name. Once they are checked, that is one at most."""
+    """Every packing format that the settings name. Valid settings name at most one."""
     labels = [each.get(name) for each in _with_overrides(settings) for name in _FORMAT]
     if settings.get("backend") == "llm-awq":
         labels.append("llm-awq")
@@ -81,17 +85,24 @@ def packings_of(settings: Settings) -> set[str]:
 
 
 def schemes_of(settings: Settings) -> list[Scheme]:
-    """The model's, and then those of the setting `dynamic`. A layer's shapes say which it has."""
+    """The model's scheme, then those of the `dynamic` overrides.
+
+    Shapes tell which one a layer has.
+    """
     return list(dict.fromkeys(map(_scheme, _with_overrides(settings))))
 
 
 def _with_overrides(settings: Settings) -> list[Settings]:
+    """The settings, and a merged copy of them for each pattern in `dynamic`."""
     dynamic = settings.get("dynamic") or {}
     if not isinstance(dynamic, dict) or not all(isinstance(v, dict) for v in dynamic.values()):
         raise ValueError("its setting dynamic must give an object of settings for each pattern")
     merged = [settings]
     for overrides in dynamic.values():
-        replaced = [n for names in (_BITS, _GROUP_SIZE) if overrides.keys() & names for n in names]
+        replaced: list[str] = []
+        for synonyms in (_BITS, _GROUP_SIZE):
+            if overrides.keys() & synonyms:
+                replaced += synonyms
         merged.append({n: v for n, v in settings.items() if n not in replaced} | overrides)
     return merged
 
@@ -107,7 +118,7 @@ def _scheme(settings: Settings) -> Scheme:
     meta = settings.get("meta") or {}
     is_static = _flag(settings, "static_groups") or _flag(meta, "static_groups")
     is_symmetric = _flag(settings, "sym", default=not _flag(settings, "zero_point"))
-    # Static groups are made before the columns are sorted, and so stay runs of columns.
+    # Static groups are made before the columns are sorted, and so stay contiguous.
     return Scheme(bits, size, is_symmetric, _flag(settings, "desc_act") and not is_static)
 
 
@@ -118,6 +129,7 @@ def _flag(settings: Settings, name: str, *, default: bool = False) -> bool:
 
 
 def _agreed(settings: Settings, synonyms: tuple[str, ...]) -> object:
+    """The value of a setting that has several names, which must not contradict each other."""
     given = {name: settings[name] for name in synonyms if settings.get(name) is not None}
     first, *others = given.values() or [None]
     if any(value != first for value in others):

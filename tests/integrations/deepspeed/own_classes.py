@@ -239,7 +239,7 @@ def check_cached_attention():
     parts = [attend(qkv[:, :5]), attend(qkv[:, 5:8], random(2, 8) * 0)]
     assert_close(torch.cat(parts, 1).cpu(), expected[:, :8])
     assert op.repeat_kv_cache_fp32(2, 3)[0].shape == (6, 2, 8, 8)
-    with pytest.raises(ValueError, match="2 sequences cannot go on from 6"):
+    with pytest.raises(ValueError, match="2 sequences cannot continue 6"):
         attend(qkv[:, 8:])
     last = attend(qkv[:, 8:].repeat_interleave(3, 0))
     assert_close(last.cpu(), expected[:, 8:].repeat_interleave(3, 0))

@@ -173,3 +173,11 @@ def test_missing_shards_and_a_bad_index_are_named(tiny, tmp_path, quantize):
     index.unlink()
     with pytest.raises(FileNotFoundError, match=r"model\.safetensors"):
         load_model(tmp_path)
+
+
+def test_damaged_weights_are_not_blamed_on_an_empty_json_file(tiny, tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    (tmp_path / "added_tokens.json").write_text("{}")
+    (tmp_path / "model.safetensors").write_bytes(b"")
+    with pytest.raises(ValueError, match=r"model\.safetensors is damaged"):
+        load_model(tmp_path)

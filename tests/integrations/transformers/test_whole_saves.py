@@ -580,3 +580,24 @@ def test_quantize_neither_mixes_two_tokenizers_nor_loses_a_file(build, tmp_path,
     opened = AutoTokenizer.from_pretrained(target)
     assert opened.chat_template is None and len(opened) == len(plain)
     assert (target / "chat_template.jinja.replaced").read_text() == "mine"
+
+
+def test_quantize_copies_all_of_a_hub_models_companions(build, tmp_path, tokenizer, monkeypatch):
+    repository, commit = tmp_path / "hub/models--owner--model", "0" * 40
+    build("float").save_pretrained(snapshot := repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.chat_template = {
+        "default": "plain",
+        "tool_use": "tools",
+    }
+    tokenizer.save_pretrained(snapshot)
+    others = {"source.spm", "target.spm", "tekken.json", "video_preprocessor_config.json"}
+    for name in others:
+        (snapshot / name).write_text("{}")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    assert main(["quantize", "owner/model", str(target := tmp_path / "target")]) == 0
+    assert AutoTokenizer.from_pretrained(target).chat_template == tokenizer.chat_template
+    assert {path.name for path in target.iterdir()} > others

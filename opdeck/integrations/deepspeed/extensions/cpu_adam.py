@@ -45,7 +45,7 @@ class _Step(NamedTuple):
             raise RuntimeError(f"there is no optimizer {self.optimizer_id}: call create_adam first")
         return _is_adamw[self.optimizer_id]
 
-    def take(self, divisor: Tensor | None = None) -> int:
+    def run(self, divisor: Tensor | None = None) -> int:
         lists = [self.grads], [self.params], [self.exp_avg], [self.exp_avg_sq]
         rates = self.lr, self.beta1, self.beta2, self.epsilon
         rest = self.step, self.is_adamw, self.bias_correction, self.weight_decay
@@ -78,17 +78,17 @@ def destroy_adam(optimizer_id: int) -> int:
 
 
 def adam_update(*step: Any) -> int:
-    return _Step(*step).take()
+    return _Step(*step).run()
 
 
 def adam_update_scaled(*arguments: Any) -> int:
     """The last argument multiplies each gradient as it is read."""
     *step, grad_scale = arguments
-    return _Step(*step).take(1 / torch.tensor(grad_scale, dtype=torch.float64, device="cpu"))
+    return _Step(*step).run(1 / torch.tensor(grad_scale, dtype=torch.float64, device="cpu"))
 
 
 def adam_update_scaled_copy(*arguments: Any) -> int:
-    """`adam_update_scaled`, after which the last argument takes the parameters in bf16."""
+    """`adam_update_scaled`, which also copies the parameters into the last argument, in bf16."""
     *step, grad_scale, copy = arguments
     params = _Step(*step).params
     if copy.dtype != torch.bfloat16 or copy.numel() != params.numel():
@@ -107,7 +107,7 @@ def adam_grad_scale_supported() -> bool:
 
 
 def adam_block_numel() -> int:
-    """A value's result does not depend on where a piece starts."""
+    """The alignment that slices need. There is none, since every element is computed alike."""
     return 1
 
 
@@ -120,7 +120,7 @@ def adam_rollback(*step: Any) -> int:
         raise ValueError("adam_rollback takes four float32 tensors of one shape")
     kept = 1 - s.lr * s.weight_decay if s.is_adamw else 1
     if s.step < 1 or 0 in (s.beta1, s.beta2, kept):
-        raise ValueError("this step cannot be undone: it was not taken, or it forgot the past")
+        raise ValueError("adam_rollback needs step >= 1, nonzero betas and lr * weight_decay != 1")
     first, second = (1 - b**s.step if s.bias_correction else 1 for b in (s.beta1, s.beta2))
     deviation = (s.exp_avg_sq / second).sqrt_().add_(s.epsilon)
     s.params.addcdiv_(s.exp_avg, deviation, value=s.lr / first).div_(kept)

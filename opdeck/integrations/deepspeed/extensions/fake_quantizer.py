@@ -35,7 +35,7 @@ def _quantize_(values: Tensor, groups: int, bits: int, symmetric: bool, stochast
     else:
         span, offset = greatest - least, least
         # DeepSpeed does not clamp its asymmetric rounding to nearest, which has one more level.
-        low, high = 0, 2**bits - stochastic
+        low, high = 0, (2**bits - 1 if stochastic else 2**bits)
     step = (span + _PADDING) / 2**bits
     to_grid = _through_bytes if bits <= 8 else _through_floats
     return values.copy_(to_grid(rows, step, offset, low, high, stochastic).view(values.shape))

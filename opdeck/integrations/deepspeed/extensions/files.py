@@ -13,12 +13,12 @@ from opdeck.io import AsyncFiles, locked_empty
 __all__ = ["aio_handle", "aio_read", "aio_write", "cast_to_byte_tensor", "pin_handle"]
 
 _File = str | os.PathLike[str] | int
-_MOST_THREADS, _LEAST_BLOCK = 16, 1 << 20
+_MAX_THREADS, _MIN_BLOCK = 16, 1 << 20
 _locked: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
 
 class pin_handle:
-    """Memory goes with its last tensor, so a tensor that was "freed" stays safe to touch."""
+    """Memory is released with its last tensor, so a tensor stays valid after it is "freed"."""
 
     def new_cpu_locked_tensor(self, num_elem: int, example_tensor: Tensor) -> Tensor:
         tensor = locked_empty(num_elem, dtype=example_tensor.dtype)
@@ -38,7 +38,7 @@ class pin_handle:
 
 
 class aio_handle(pin_handle):
-    """A thread stands for each request that libaio would have under way."""
+    """Uses a thread for each request that libaio would have in flight."""
 
     def __init__(
         self,
@@ -48,8 +48,8 @@ class aio_handle(pin_handle):
         overlap_events: bool = False,
         intra_op_parallelism: int = 1,
     ) -> None:
-        threads = min(queue_depth * intra_op_parallelism, _MOST_THREADS)
-        self._files = AsyncFiles(threads, max(block_size, _LEAST_BLOCK))
+        threads = min(queue_depth * intra_op_parallelism, _MAX_THREADS)
+        self._files = AsyncFiles(threads, max(block_size, _MIN_BLOCK))
         self.get_block_size = lambda: block_size
         self.get_queue_depth = lambda: queue_depth
         self.get_single_submit = lambda: single_submit

@@ -25,7 +25,7 @@ __all__ = [
 
 
 def _keep_nothing(optimizer_id: int, *settings: float, **named: float) -> int:
-    """Every setting comes again with each step."""
+    """Does nothing, since every setting is passed again with each step."""
     return 0
 
 
@@ -97,7 +97,7 @@ def lamb(
     bias_correction: int,
     decay: float,
 ) -> Tensor:
-    """The trust ratio. DeepSpeed corrects the rate for bias, and not the moments."""
+    """Returns the trust ratio. DeepSpeed applies bias correction to `lr`, not to the moments."""
     steps = steps_before(step, [param])
     if copy.numel() not in (0, param.numel()):
         raise ValueError(f"the copy must be empty or hold {param.numel()} values")

@@ -71,7 +71,7 @@ def quantize(values: Tensor, groups: int, bits: int, kind: QuantizationType) -> 
     rows, step, offset = _on_whole_bytes(size, bits, rows, step, offset)
     half = 2 ** (bits - 1)
     codes = operators.encode(rows, step, offset, None, bits, size, -half, half - 1)
-    codes = bit_cast(_other_order(codes, bits), torch.int8)
+    codes = bit_cast(_swap_nibbles(codes, bits), torch.int8)
     return [codes.view(shape), params]
 
 
@@ -147,7 +147,7 @@ def quantized_reduction(
     devices_per_node: int,
 ) -> list[Tensor]:
     """The quantized sum of the `devices_per_node` quantized tensors that lie end to end."""
-    total = _total(codes, params, in_groups, bits, kind, devices_per_node)
+    total = _dequantized_sum(codes, params, in_groups, bits, kind, devices_per_node)
     return quantize(total, out_groups, bits, kind)
 
 
@@ -162,7 +162,7 @@ def loco_quantized_reduction(
     kind: QuantizationType,
     devices_per_node: int,
 ) -> list[Tensor]:
-    total = _total(codes, params, in_groups, bits, kind, devices_per_node)
+    total = _dequantized_sum(codes, params, in_groups, bits, kind, devices_per_node)
     return _with_feedback(total, error, beta, out_groups, bits, kind)
 
 
@@ -197,7 +197,7 @@ def _swizzled(quantized: list[Tensor], parts: tuple[int, ...]) -> list[Tensor]:
     return [codes, params.view(quantized[1].shape)]
 
 
-def _total(
+def _dequantized_sum(
     codes: Tensor, params: Tensor, groups: int, bits: int, kind: QuantizationType, devices: int
 ) -> Tensor:
     if devices < 1 or groups % devices or codes.shape[-1] % devices:
@@ -224,7 +224,7 @@ def _decode(
     if groups < 1 or count % groups or step.numel() != groups:
         raise ValueError(f"{count} values and {step.numel()} scales do not make {groups} groups")
     size = count // groups
-    packed = _other_order(bit_cast(codes, torch.uint8), bits)
+    packed = _swap_nibbles(bit_cast(codes, torch.uint8), bits)
     rows, step, offset = _on_whole_bytes(size, bits, packed, step, offset)
     width = count // len(rows)
     return operators.dequantize(rows, step, offset, bits, size, width, signed, dtype)
@@ -236,7 +236,7 @@ def _per_byte(bits: int) -> int:
     return 8 // bits
 
 
-def _other_order(codes: Tensor, bits: int) -> Tensor:
+def _swap_nibbles(codes: Tensor, bits: int) -> Tensor:
     """Between opdeck's order of 4-bit codes in a byte and DeepSpeed's, either way."""
     return (codes << 4).bitwise_or_(codes >> 4) if bits == 4 else codes
 
@@ -244,7 +244,7 @@ def _other_order(codes: Tensor, bits: int) -> Tensor:
 def _on_whole_bytes(
     size: int, bits: int, data: Tensor, step: Tensor, offset: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """A row for each group, or one row for all if groups end inside a byte: kernels pad rows."""
+    """Reshapes to a row per group, or to one row if groups end inside a byte: kernels pad rows."""
     rows = 1 if size * bits % 8 else step.numel()
     data, step = data.reshape(rows, -1), step.reshape(rows, -1)
     return data, step, None if offset is None else offset.reshape(rows, -1)

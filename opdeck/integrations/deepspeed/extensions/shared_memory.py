@@ -12,7 +12,7 @@ _library = torch.library.Library("deepspeed", "FRAGMENT")
 
 
 def initialize(size: int, rank: int) -> None:
-    """The ranks share their memory at the first sum."""
+    """Registers the operators. The ranks set up their shared memory at the first all-reduce."""
     if not hasattr(torch.ops.deepspeed, "inference_all_reduce_"):
         _library.define("inference_all_reduce(Tensor self) -> Tensor")
         _library.define("inference_all_reduce_(Tensor(a!) self) -> Tensor(a!)")

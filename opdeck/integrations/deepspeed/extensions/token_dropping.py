@@ -19,7 +19,7 @@ def token_scatter_(whole: Tensor, part: Tensor, indices: Tensor, batch_first: bo
 
 
 def mask_gather_bert(mask: Tensor, indices: Tensor) -> Tensor:
-    """`[layers, batch, 1, kept, kept]`, of `[batch, 1, tokens, tokens]`."""
+    """From a `[batch, 1, tokens, tokens]` mask, a `[layers, batch, 1, kept, kept]` one."""
     sequences, kept = torch.arange(len(mask), device=mask.device), indices.long()
     square = mask[:, 0].expand(-1, mask.shape[-1], -1)
     return square[sequences[:, None, None], kept[..., None], kept[..., None, :]].unsqueeze(2)
@@ -30,7 +30,7 @@ def mask_gather_gpt(mask: Tensor, kept: int) -> Tensor:
 
 
 def _expanded(indices: Tensor, activations: Tensor, batch_first: bool) -> Tensor:
-    batch = activations.shape[not batch_first]
+    batch = activations.shape[0 if batch_first else 1]
     if indices.numel() != batch * indices.shape[-1]:
         raise ValueError(f"indices of shape {list(indices.shape)} are not for {batch} sequences")
     rows = indices.long().reshape(batch, -1)

@@ -1,4 +1,4 @@
-"""Softmax, rotation and cached attention of DeepSpeed's `transformer_inference` extension."""
+"""Softmax, RoPE and cached attention of DeepSpeed's `transformer_inference` extension."""
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ def softmax(
     head_offset: int,
     mp_size: int,
 ) -> Tensor:
-    """Of `[batch, heads, length, tokens]`. A mask or bias of one dimension stands for none."""
+    """`scores` is `[batch, heads, queries, keys]`. A 1-D mask or bias means that there is none."""
     wide, (length, tokens) = scores.float() * layer_scale, scores.shape[-2:]
     if alibi is not None and alibi.dim() > 1:
         all_heads = alibi.reshape(len(scores), -1, *alibi.shape[-2:])
@@ -33,11 +33,11 @@ def softmax(
         wide += all_heads.narrow(1, head_offset % all_heads.shape[1], scores.shape[1])
     if mask is not None and mask.dim() > 1:
         wide += _as_bias(mask, tokens)
-    places = torch.arange(tokens, device=scores.device)
+    positions = torch.arange(tokens, device=scores.device)
     if triangular or local:
         # As in DeepSpeed, one query is the latest token, and several are the first ones.
-        ages = (places[-1:] if length == 1 else places[:length])[:, None] - places
-        wide.masked_fill_((ages < 0) & triangular | (ages >= window) & local, -torch.inf)
+        distances = (positions[-1:] if length == 1 else positions[:length])[:, None] - positions
+        wide.masked_fill_((distances < 0) & triangular | (distances >= window) & local, -torch.inf)
     return wide.softmax(-1).to(scores.dtype)
 
 
@@ -64,7 +64,7 @@ def softmax_context(
 ) -> list[Tensor]:
     """The attention's result, and the layer's keys and values so far."""
     if token_idx is not None:
-        raise ValueError("token_idx, which asks for a cache of fixed length, is not served")
+        raise ValueError("token_idx, which asks for a KV cache of fixed length, is not supported")
     (batch, length, width), kv_heads = qkv.shape, kv_heads if kv_heads > 0 else heads
     size, has_mask = width // (heads + 2 * kv_heads), mask.dim() > 1
     cache = kv_cache.of_layer(layer_id)
@@ -102,7 +102,7 @@ def softmax_context(
 def apply_rotary_pos_emb(
     query: Tensor, key: Tensor, size: int, offset: int, heads: int, rotate_half: bool, theta: float
 ) -> list[Tensor]:
-    """Of `[batch, tokens, heads * head size]`, whose first token is at position `offset`."""
+    """The tensors are `[batch, tokens, heads * head size]`, and start at position `offset`."""
     positions = torch.arange(offset, offset + query.shape[1], device=query.device)
     angles = _angles(positions, size, theta)[:, None]
     by_head = (x.unflatten(2, (-1, query.shape[2] // heads)) for x in (query, key))

@@ -1,7 +1,7 @@
-"""Ties each layer that DeepSpeed injects to its model's settings, and to a KV cache of its own.
+"""Gives each layer that DeepSpeed injects its model's settings, and a KV cache of its own.
 
-DeepSpeed's kernels are told neither, and its policies cannot be extended, so two of its functions
-are wrapped. This module imports DeepSpeed.
+DeepSpeed passes neither to its kernels, and its policies cannot be extended, so two of its
+functions are wrapped. This module imports DeepSpeed.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from opdeck.accelerator import get_accelerator
 
-from . import kv_cache, model_settings, pointwise, products
+from . import gemm, kv_cache, model_settings, pointwise
 from .kv_cache import LayerCache
 from .model_settings import Activation
 
@@ -39,10 +39,8 @@ class _Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> object:
         if self.is_from_transformers:
             # DeepSpeed's parameters are in another order, in which DistilBERT's mask is lost.
-            args, kwargs = (
-                args[:1],
-                kwargs | dict(zip(self.parameter_names, args[1:], strict=False)),
-            )
+            kwargs |= zip(self.parameter_names, args[1:], strict=False)
+            args = args[:1]
             _refuse_ignored_arguments(kwargs)
             if (mask := kwargs.get("attn_mask")) is not None and mask.dim() == 2:
                 kwargs["attn_mask"] = mask != 0  # DeepSpeed would add a float mask to the scores
@@ -85,11 +83,11 @@ def _refuse_ignored_arguments(arguments: Mapping[str, object]) -> None:
 
 
 def make_container(original: Callable[..., Container | None], **arguments: Any) -> Container | None:
-    """A container turns one of the model's layers into DeepSpeed's."""
+    """Wraps the factory of containers, each of which converts one layer of the model."""
     container = original(**arguments)
     if container is not None:
         is_causal = container.triangular_masking or container.bigscience_bloom
-        model_settings.refuse_unfollowed(container.model_config, container.child, is_causal)
+        model_settings.refuse_unsupported(container.model_config, container.child, is_causal)
         container.create_module = partial(_create_layer, container, container.create_module)
     return container
 
@@ -103,29 +101,29 @@ def _create_layer(
         container.ds_model_config.intermediate_size = size // container.hidden_size
     layer = create(*args, **kwargs)
     if isinstance(layer.mlp, DeepSpeedMLP):  # and not its Triton layer, or a mixture of experts
-        model_settings.follow(container.model_config, layer.attention, container.layer_id)
+        model_settings.apply_settings(container.model_config, layer.attention, container.layer_id)
         _bind_mlp(layer.mlp, model_settings.activation_of(container.child))
         layer.forward = _Forward(layer, container.layer_id, container.child)
     return layer
 
 
 def _bind_mlp(mlp: DeepSpeedMLP, activation: Activation | None) -> None:
-    gemm = mlp.mlp_gemm_func
-    gemm.mlp_gemm_func = partial(gemm.mlp_gemm_func, function=activation)
-    mlp.fused_gemm_gelu.fused_gemm_gelu = partial(products.fused_gemm_gelu, function=activation)
+    op = mlp.mlp_gemm_func
+    op.mlp_gemm_func = partial(op.mlp_gemm_func, function=activation)
+    mlp.fused_gemm_gelu.fused_gemm_gelu = partial(gemm.fused_gemm_gelu, function=activation)
     mlp.residual_add_func.residual_add_func = pointwise.add_share_of_residual
     if mlp.config.pre_layer_norm:
         mlp.register_forward_pre_hook(_with_own_residual)
 
 
 def _with_own_residual(mlp: DeepSpeedMLP, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """DeepSpeed sums into the layer's input, which the model may return as a hidden state."""
+    """Copies the residual: DeepSpeed adds to it in place, and it may be a returned hidden state."""
     attended, residual, *rest = args
     return attended, residual.clone(), *rest
 
 
 def replace_layers(original: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> nn.Module:
-    """`generate` calls the model's `reset_cache`, and DeepSpeed's resets every model."""
+    """Gives the model a `reset_cache` of its own, since DeepSpeed's resets every model's cache."""
     model = original(*args, **kwargs)
     for module in model.modules():
         if "reset_cache" in vars(module):  # DeepSpeed has set it on the instance

@@ -1,4 +1,4 @@
-"""The keys and values that DeepSpeed's injected layers leave to their kernel's "workspace"."""
+"""The KV cache, which DeepSpeed's injected layers expect their kernel's "workspace" to hold."""
 
 import contextlib
 import threading
@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 __all__ = ["release_workspace", "reset_cache", "retake_workspace"]
 SUFFIXED = ("allocate_workspace", "repeat_kv_cache")
 
-# For keys that were handed out and that nothing has gone on from: their values, and the stores.
+# For each returned key tensor that no call has continued yet: its values, and their buffers.
 _extensible = WeakIdKeyDictionary()
 _resets = 0
 
@@ -21,30 +21,37 @@ _resets = 0
 class LayerCache:
     def __init__(self) -> None:
         self.tokens = 0
-        self.stores: list[Tensor] = []
-        self.is_given = False  # the caller has said what came before, so there is no guessing
+        self.buffers: list[Tensor] = []
+        self.is_given = False  # whether the caller passed the past explicitly
         self._resets = _resets
 
     @classmethod
     def after(cls, past: Sequence[Tensor] | None) -> "LayerCache":
-        """Goes on from these keys and values, in place if no other call has, and changes none."""
+        """A cache that continues `past` without changing it.
+
+        The first continuation avoids a copy.
+        """
         cache = cls()
         if past:
             key, value = past
-            own_value, stores = _extensible.pop(key, (None, []))
+            own_value, buffers = _extensible.pop(key, (None, []))
             is_writable = torch.is_inference_mode_enabled() or not key.is_inference()
             if own_value is value and is_writable:
-                cache.tokens, cache.stores = key.shape[2], stores
+                cache.tokens, cache.buffers = key.shape[2], buffers
             else:
                 cache.extended(key, value)
         cache.is_given = True
         return cache
 
     def clear(self) -> None:
-        self.tokens, self.stores, self._resets = 0, [], _resets
+        self.tokens, self.buffers, self._resets = 0, [], _resets
 
     def is_continued_by(self, length: int, masked: int | None) -> bool:
-        """DeepSpeed takes one token to go on, and more to start anew. A mask's width may know."""
+        """Whether `length` new tokens, under a mask that is `masked` wide, continue this sequence.
+
+        DeepSpeed takes one token for a decoding step, and several for a new prompt. The mask's
+        width, if there is a mask, can show otherwise.
+        """
         if self.is_given:
             return True
         if self._resets != _resets:
@@ -56,26 +63,26 @@ class LayerCache:
     def extended(self, *new: Tensor) -> list[Tensor]:
         batch, heads, length, size = new[0].shape
         start, end = self.tokens, self.tokens + length
-        if self.stores and len(self.stores[0]) != batch:
-            raise ValueError(f"{batch} sequences cannot go on from {len(self.stores[0])} prompts")
-        if not self.stores or self.stores[0].shape[2] < end:
+        if self.buffers and len(self.buffers[0]) != batch:
+            raise ValueError(f"{batch} sequences cannot continue {len(self.buffers[0])} prompts")
+        if not self.buffers or self.buffers[0].shape[2] < end:
             larger = [x.new_empty(batch, heads, end + max(end // 2, 64), size) for x in new]
-            for store, old in zip(larger, self.stores, strict=False):
-                store[:, :, :start] = old[:, :, :start]
-            self.stores = larger
-        for store, x in zip(self.stores, new, strict=True):
-            store[:, :, start:end] = x
+            for buffer, old in zip(larger, self.buffers, strict=False):
+                buffer[:, :, :start] = old[:, :, :start]
+            self.buffers = larger
+        for buffer, x in zip(self.buffers, new, strict=True):
+            buffer[:, :, start:end] = x
         self.tokens = end
-        key, value = (store[:, :, :end] for store in self.stores)
+        key, value = (buffer[:, :, :end] for buffer in self.buffers)
         if self.is_given:
-            _extensible[key] = value, self.stores
+            _extensible[key] = value, self.buffers
         return [key, value]
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.serving: LayerCache | None = None
-        # The injected model that ran last, by layer. Some functions are told of no model.
+        # The injected model that ran last, by layer. Some functions are not told the model.
         self.latest: dict[int, weakref.ref[LayerCache]] = {}
 
 
@@ -86,7 +93,7 @@ _numbered: defaultdict[int, LayerCache] = defaultdict(LayerCache)
 
 @contextlib.contextmanager
 def serving(cache: LayerCache, index: int) -> Iterator[None]:
-    """While layer number `index` of an injected model runs."""
+    """Makes `cache` current while layer number `index` of an injected model runs."""
     if index == 0:
         _thread.latest.clear()
     _thread.serving, _thread.latest[index] = cache, weakref.ref(cache)
@@ -108,14 +115,14 @@ def reset_numbered_layers() -> None:
 
 
 def reset_cache() -> None:
-    """Every layer that has to guess takes its next call for a new prompt."""
+    """Makes every layer that is passed no past treat its next call as a new prompt."""
     global _resets
     _resets += 1
     reset_numbered_layers()
 
 
 def release_workspace() -> None:
-    """It drops nothing that another model may still need."""
+    """Frees only the caches that no model can still need."""
     reset_numbered_layers()
     for cache in _latest():
         if cache.is_given:
@@ -135,11 +142,11 @@ def repeat_kv_cache(batch: int, repeats: int) -> list[Tensor]:
     """Makes `repeats` sequences of each prompt. It returns each layer's keys, then its values."""
     layers = _latest() or [_numbered[layer_id] for layer_id in sorted(_numbered)]
     caches = [cache for cache in layers if cache.tokens]
-    if not caches or repeats < 1 or any(len(cache.stores[0]) != batch for cache in caches):
+    if not caches or repeats < 1 or any(len(cache.buffers[0]) != batch for cache in caches):
         raise RuntimeError(f"repeating the cache needs a forward pass over {batch} prompts first")
     for cache in caches:
-        cache.stores = [store.repeat_interleave(repeats, 0) for store in cache.stores]
-    return [store[:, :, : cache.tokens] for cache in caches for store in cache.stores]
+        cache.buffers = [buffer.repeat_interleave(repeats, 0) for buffer in cache.buffers]
+    return [buffer[:, :, : cache.tokens] for cache in caches for buffer in cache.buffers]
 
 
 def _latest() -> list[LayerCache]:

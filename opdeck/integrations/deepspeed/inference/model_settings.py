@@ -1,4 +1,4 @@
-"""What a model's own layer computes, where DeepSpeed's policies assume and do not look."""
+"""Reads a model's own settings, where DeepSpeed's policies assume fixed ones."""
 
 import re
 from collections.abc import Callable
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Activation = str | Callable[[Tensor], Tensor]
 
 _ATTRIBUTE = re.compile(r"(\w+_)?(act|activation|gelu)(_(fn|func|impl))?")
-# Settings of a transformers configuration that no injected layer can follow, with the value it has.
+# The transformers settings that injected layers ignore, each with the value that they assume.
 _FIXED: dict[str, object] = {
     "add_cross_attention": False,
     "apply_residual_connection_post_layernorm": False,
@@ -30,9 +30,9 @@ _FIXED: dict[str, object] = {
 
 
 def activation_of(layer: nn.Module) -> Activation | None:
-    """None if the layer holds no such function, as when its code calls one of torch's."""
+    """The layer's activation, or None if its forward pass calls one of torch's directly."""
     for module in layer.modules():
-        if getattr(module, "bias_gelu_fusion", False):  # Megatron then passes its function over
+        if getattr(module, "bias_gelu_fusion", False):  # Megatron then ignores its own function
             return "gelu_tanh"
         for name, member in (*module.named_children(), *vars(module).items()):
             if _ATTRIBUTE.fullmatch(name) and callable(member):
@@ -41,7 +41,7 @@ def activation_of(layer: nn.Module) -> Activation | None:
 
 
 def _name_of(function: Callable[[Tensor], Tensor]) -> str | None:
-    """By its values, since one function goes by many names."""
+    """Identifies the function by its values, since one activation goes by many names."""
     if isinstance(function, nn.Module) and function.state_dict():
         return None
     x = torch.linspace(-16, 16, 257, dtype=torch.float32, device="cpu")
@@ -54,7 +54,7 @@ def _name_of(function: Callable[[Tensor], Tensor]) -> str | None:
     return None
 
 
-def refuse_unfollowed(settings: object, layer: nn.Module, is_causal: bool) -> None:
+def refuse_unsupported(settings: object, layer: nn.Module, is_causal: bool) -> None:
     """Raises if the model's configuration asks for what the injected layer would leave out."""
     if not isinstance(kind := getattr(settings, "model_type", None), str):
         return  # it is not from transformers
@@ -65,20 +65,20 @@ def refuse_unfollowed(settings: object, layer: nn.Module, is_causal: bool) -> No
         fixed["attention_bias"] = False
         fixed["num_key_value_heads"] = getattr(settings, "num_attention_heads", None)
     asked = {name: getattr(settings, name, value) for name, value in fixed.items()}
-    unfollowed = {name: value for name, value in asked.items() if value not in (fixed[name], None)}
+    unsupported = {name: value for name, value in asked.items() if value not in (fixed[name], None)}
     scaling = getattr(settings, "rope_scaling", None) or {}
     if scaling.get("rope_type", scaling.get("type", "default")) != "default":
-        unfollowed["rope_scaling"] = scaling
-    if unfollowed:
-        named = ", ".join(f"{name}={value!r}" for name, value in unfollowed.items())
+        unsupported["rope_scaling"] = scaling
+    if unsupported:
+        named = ", ".join(f"{name}={value!r}" for name, value in unsupported.items())
         raise ValueError(
             f"DeepSpeed's injected layer cannot compute a {type(layer).__name__} with {named}: "
             "pass replace_with_kernel_inject=False, or use opdeck.inject_model"
         )
 
 
-def follow(settings: object, attention: "DeepSpeedSelfAttention", index: int) -> None:
-    """Gives layer number `index` the settings that it has a place for."""
+def apply_settings(settings: object, attention: "DeepSpeedSelfAttention", index: int) -> None:
+    """Applies the configuration's settings that DeepSpeed's layer supports but does not read."""
     config = attention.config  # the whole layer's
     if getattr(settings, "use_parallel_residual", True) is False:
         config.mlp_after_attn = True

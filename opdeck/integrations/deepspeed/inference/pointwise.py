@@ -39,7 +39,7 @@ def activate(
 
 
 def _sum(first: Tensor, *others: Tensor) -> Tensor:
-    """In fp32, rounded once."""
+    """Accumulates in fp32, and rounds once."""
     total = first.to(torch.promote_types(first.dtype, torch.float32), copy=True)
     for other in others:
         total += other
@@ -65,7 +65,7 @@ def gated_activation(activation: Tensor, bias: Tensor, kind: int) -> Tensor:
 
 
 def bias_residual(input: Tensor, residual: Tensor, bias: Tensor) -> Tensor:
-    """One uninitialized value stands for no bias."""
+    """A bias of one element is DeepSpeed's uninitialized placeholder for no bias."""
     return input + residual if bias.numel() == 1 else _sum(input, residual, bias.reshape(-1))
 
 
@@ -80,7 +80,7 @@ def residual_add_bias(
     add_bias: bool,
     pre_layer_norm: bool,
 ) -> Tensor:
-    """With `mlp_after_attn`, DeepSpeed's ignores `add_bias`, and after the norm `mp_size` too."""
+    """Like DeepSpeed's, `mlp_after_attn` ignores `add_bias`, and with post-norm `mp_size` too."""
     tensors = hidden, residual, attention, attention_bias, final_bias
     ranks = 1 if mlp_after_attn and not pre_layer_norm else mp_size
     flags = ranks, mlp_after_attn, add_bias or mlp_after_attn, pre_layer_norm
@@ -98,9 +98,9 @@ def add_share_of_residual(
     add_bias: bool,
     pre_layer_norm: bool,
 ) -> Tensor:
-    """Into `residual`. The ranks' results are summed next, so what all of them have is divided.
+    """Writes into `residual`. An all-reduce follows, so replicated terms are divided by `mp_size`.
 
-    Injected layers call this in place of `residual_add_bias`, to give their model's results.
+    Injected layers call this in place of `residual_add_bias`, to match their model's results.
     """
     shared, own = residual.float() + final_bias, hidden.float()
     if not mlp_after_attn:

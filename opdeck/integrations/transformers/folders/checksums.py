@@ -1,4 +1,8 @@
-"""What a safetensors file's own metadata says of it: a CRC-32 of its data, and two ids."""
+"""The checksum and ids that opdeck keeps in a safetensors file's metadata.
+
+Each is eight hexadecimal digits, so that it can be filled in after the file has been written. The
+CRC-32 covers all that follows the header. A file that another tool has rewritten has none of them.
+"""
 
 import os
 import re
@@ -15,14 +19,14 @@ CRC = "opdeck.crc32"
 SAVE_ID = "opdeck.save"  # the same in all the files of one save
 CONFIG_ID = "opdeck.config"  # of the `config.json` that was saved with them
 NO_ID = "0" * 8
-# The library writes a header before the data, so it is given blanks to be filled in.
+# safetensors writes the header before the data, so it is given these placeholders.
 BLANK = dict.fromkeys((CRC, SAVE_ID, CONFIG_ID), NO_ID)
 _FIELD = re.compile(rb'"(opdeck\.\w+)":\s*"([0-9a-f]{8})"')
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit
 
 
 def fill_in(path: Path) -> None:
-    """Writes the checksum in place of its blank."""
+    """Computes the checksum and writes it over its placeholder."""
     with path.open("rb") as file:
         if _fields(file).get(CRC) != NO_ID:
             return
@@ -31,7 +35,10 @@ def fill_in(path: Path) -> None:
 
 
 def stamp(paths: Sequence[Path], config_id: str) -> str:
-    """Marks the files as one save's, and returns its id, which depends only on their contents."""
+    """Marks the files as belonging to one save.
+
+    Returns its id, which depends only on the contents.
+    """
     checksums = [config_id]
     for path in paths:
         fill_in(path)
@@ -47,13 +54,13 @@ def id_of(text: str) -> str:
 
 
 def read(path: Path) -> dict[str, str]:
-    """Empty for a file that another tool has written."""
+    """The checksum and ids by key. Empty for a file that another tool has written."""
     with path.open("rb") as file:
         return _fields(file)
 
 
 def verify(path: str | os.PathLike[str]) -> None:
-    """A file with no checksum, as after another tool has rewritten it, passes."""
+    """Raises `ValueError` if the file is truncated or fails its checksum, where it has one."""
     with Path(path).open("rb") as file:
         if is_damaged(Path(path)):
             raise ValueError(f"{path} is damaged: it is not a whole safetensors file")

@@ -27,12 +27,13 @@ def find_file(source: str, name: str) -> Path | None:
 
 @contextlib.contextmanager
 def naming_damage(source: str) -> Iterator[None]:
-    """The libraries' errors seldom say which file they are about."""
+    """Names the damaged file in the block's errors, which the libraries seldom do."""
     safetensors = require("safetensors", "transformers")
     try:
         yield
     except (safetensors.SafetensorError, json.JSONDecodeError, UnicodeError, KeyError) as error:
-        damaged = [path for path in sorted(Path(source).glob("*")) if is_damaged(path)]
+        pattern = "*.safetensors" if isinstance(error, safetensors.SafetensorError) else "*.json"
+        damaged = [path for path in sorted(Path(source).glob(pattern)) if is_damaged(path)]
         if error.args in (("weight_map",), ("metadata",)):
             damaged = [Path(source, "model.safetensors.index.json")]
         if not damaged and isinstance(error, (KeyError, UnicodeError)):
@@ -56,12 +57,13 @@ def require_readable_config(source: str) -> None:
 
 
 def tensor_names(path: str | Path) -> list[str]:
-    """Opened for torch, the file would be mapped writable, for which Windows sets memory aside."""
+    """Opens the file for numpy: torch would map it writable, for which Windows commits memory."""
     with require("safetensors", "transformers").safe_open(path, "numpy") as file:
         return file.keys()
 
 
 def is_damaged(path: Path) -> bool:
+    """Whether it is an unreadable safetensors file, or an unreadable or empty JSON file."""
     try:
         if path.suffix == ".safetensors":
             tensor_names(path)

@@ -1,4 +1,4 @@
-"""What transformers would lose of a folder's `generation_config.json`."""
+"""Reads the parts of a folder's `generation_config.json` that transformers would drop."""
 
 import json
 from pathlib import Path
@@ -11,9 +11,10 @@ CACHE_DTYPE = "kv_cache_dtype"
 
 
 def overlooked_generation_settings(source: str) -> dict[str, object] | None:
-    """Those of a folder, if transformers would pass over its file, or our setting, in silence.
+    """The folder's generation settings, or None if transformers reads them correctly by itself.
 
-    Windows' editors and PowerShell often add a byte-order mark, or write UTF-16.
+    It silently ignores `kv_cache_dtype` in some files, and the whole file if that has a byte-order
+    mark or is in UTF-16, as Windows' editors and PowerShell often write it.
     """
     if not (path := Path(source, GENERATION_CONFIG)).is_file():
         return None
@@ -27,7 +28,7 @@ def overlooked_generation_settings(source: str) -> dict[str, object] | None:
 
 
 def keeping_cache_dtype(settings: dict[str, object]) -> dict[str, object]:
-    """Of settings that are marked `_from_model_config`, transformers reads only those it knows."""
+    """Clears `_from_model_config`, under which transformers drops unknown settings."""
     if (dtype := settings.get(CACHE_DTYPE)) is None:
         return settings
     if isinstance(dtype, torch.dtype):

@@ -1,4 +1,4 @@
-"""What a quantized checkpoint's JSON files say, checked before memory is spent on it."""
+"""Checks the sizes in a quantized checkpoint's configuration, before memory is allocated."""
 
 import re
 from pathlib import Path
@@ -12,9 +12,9 @@ from .quantize_config import SIDE_FILE
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-MOST_MADE_UP = 2**24  # values of the base model, such as a new pooler's, that no file holds
+MAX_NEW_VALUES = 2**24  # in the base model's newly initialized weights, such as a pooler's
 _LARGEST_BUFFER = 2**30  # bytes
-_MOST_VALUES_IN_A_BYTE = 4
+_MAX_VALUES_PER_BYTE = 4
 # Building even an empty model takes time for each module. Its tensors' sizes must fit in 64 bits.
 _LIMITS = (
     (re.compile(r"(n|num)_(\w+_)?layers?|(en|de)coder_layers|depth"), 1000),
@@ -52,7 +52,7 @@ def check_empty_model(model: "PreTrainedModel", files: list[str]) -> None:
     }
     size = sum(Path(file).stat().st_size for file in files)
     count = sum(parameter.numel() for parameter in needed.values())
-    if files and count > size * _MOST_VALUES_IN_A_BYTE + MOST_MADE_UP:
+    if files and count > size * _MAX_VALUES_PER_BYTE + MAX_NEW_VALUES:
         name = max(needed, key=lambda name: needed[name].numel())
         raise ValueError(
             f"its configuration asks for {count} weights, which {size} bytes cannot hold; "
@@ -61,7 +61,7 @@ def check_empty_model(model: "PreTrainedModel", files: list[str]) -> None:
 
 
 def check_config_file(source: str) -> None:
-    """Some configuration classes make a list with an entry for each layer."""
+    """Checks the raw JSON, since some configuration classes build a list over the layers."""
     config, _ = recent_transformers().PreTrainedConfig.get_config_dict(source)
     try:
         check_sizes(config, source)

@@ -1,4 +1,4 @@
-"""How a checkpoint's names stand to its model's."""
+"""Maps between the tensor names of a checkpoint and those of its model."""
 
 from typing import TYPE_CHECKING
 
@@ -8,12 +8,12 @@ if TYPE_CHECKING:
 
 
 def without_prefix(model: "PreTrainedModel", name: str) -> str:
-    """The same in the bare model and in one with any head, either of which may open a folder."""
+    """The name without `base_model_prefix`, and so the same whichever head the model has."""
     return name.removeprefix(f"{model.base_model_prefix}.")
 
 
 def conversions_of(model: "PreTrainedModel") -> "list[WeightTransform]":
-    """From a checkpoint's names and shapes to the model's, as `save_pretrained` reverts them."""
+    """The conversions from the checkpoint's tensors to the model's, which saving reverts."""
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     if (used := getattr(model, "_weight_conversions", None)) is not None:

@@ -1,4 +1,9 @@
-"""What opdeck adds to the `quantization_config` of a folder that it saves."""
+"""What opdeck adds to the `quantization_config` of a folder that it saves.
+
+The key `opdeck` holds the `Notes`. Once opdeck is imported, it also makes `from_pretrained` load
+the folder on opdeck's kernels. `opdeck_id` ties the configuration to its files of weights (see
+one_save.py). `opdeck_rounds_per_token` marks an encoder that quantizes its inputs per token.
+"""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -15,18 +20,18 @@ PER_TOKEN_KEY = "opdeck_rounds_per_token"  # true, or absent
 
 @dataclass
 class Notes:
-    """What opdeck needs beyond compressed-tensors' settings, under a key that others ignore."""
+    """What opdeck needs, beyond compressed-tensors' settings, to reproduce the saved model."""
 
     version: int = VERSION
     parameters: list[str] = field(default_factory=lambda: ["weight"])  # the quantized ones' names
     ragged_group_sizes: list[int] = field(default_factory=list)  # stored as smaller groups
-    unchanged_modules: list[str] = field(default_factory=list)  # float classes on such weights
+    unchanged_modules: list[str] = field(default_factory=list)  # not swapped for our classes
     has_precise_head: bool = True
     has_original_format: bool = True  # as in `save_pretrained(save_original_format=...)`
-    is_from_files: bool = True
+    is_from_files: bool = True  # False for a `ModelFile`, whose tensors come as a state dict
     dtype: str | None = None
     buffer_dtypes: dict[str, str] = field(default_factory=dict)  # which `.to(dtype)` has rounded
-    hidden: Settings = field(default_factory=dict)  # the settings, if only opdeck can load
+    hidden: Settings = field(default_factory=dict)  # the real settings, if only opdeck can load
     compact: list[Settings] = field(default_factory=list)  # the weights to make compact again
 
     @classmethod

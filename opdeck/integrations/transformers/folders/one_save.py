@@ -1,4 +1,8 @@
-"""Refuses a load that would take its files from two saves."""
+"""Rejects a load that would mix the files of two saves.
+
+A load takes no lock. Instead the ids in the files must agree, and no file may have been replaced by
+the time that the load ends.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +16,7 @@ from .weight_files import CONFIG, GENERATION_CONFIG, entry_files
 
 
 class OneSave:
-    """The files that transformers is about to load, and the `quantization_config` that it read."""
+    """Checks the files that transformers is about to load, and the settings that it has read."""
 
     def __init__(self, files: Sequence[str], settings: Mapping[str, object] | None) -> None:
         paths = [Path(file) for file in files if file.endswith(".safetensors")]
@@ -31,7 +35,7 @@ class OneSave:
                 )
 
     def require_unchanged(self) -> None:
-        """For the end of the load, as transformers opens the files only after they are checked."""
+        """Call it at the end of the load, since transformers opens the files after the check."""
         if self._watch is not None:
             self._watch.require_unchanged()
 
@@ -53,7 +57,7 @@ def reading_one_save(source: str) -> Iterator[None]:
 
 
 class _Watch:
-    """It takes no lock, so a slow load never holds a save up."""
+    """Detects that one of a folder's files has been replaced since it was created."""
 
     def __init__(self, folder: Path, files: Sequence[Path] = ()) -> None:
         self._folder = folder
@@ -70,7 +74,10 @@ class _Watch:
 
 
 def _state(path: Path) -> object:
-    """None for a missing file. Several ranks may write the same configuration again."""
+    """A value that changes when the file does, or None if the file is missing.
+
+    Configurations are compared by their contents, since several ranks may write the same one again.
+    """
     try:
         if path.name in (CONFIG, GENERATION_CONFIG):
             return path.read_bytes()

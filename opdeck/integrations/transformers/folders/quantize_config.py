@@ -1,4 +1,4 @@
-"""The file in which GPTQ's tools keep their settings."""
+"""Reads `quantize_config.json`, in which GPTQ's and AWQ's tools keep their settings."""
 
 import json
 
@@ -10,7 +10,7 @@ SIDE_FILE = "quantize_config.json"
 
 
 def with_quantize_config(source: str, settings: Settings | None) -> Settings | None:
-    """Adds what the file has to the settings of `config.json`."""
+    """The settings of `config.json`, completed by those of the file, if there is one."""
     if settings is not None and not isinstance(settings, dict):
         raise ValueError(f"{source}: quantization_config must be a JSON object, not {settings!r}")
     has_side_file = (settings or {}).get("quant_method") in (None, "gptq", "awq")
@@ -21,7 +21,7 @@ def with_quantize_config(source: str, settings: Settings | None) -> Settings | N
     if not isinstance(side, dict):
         raise ValueError(f"{path} is damaged: it must hold a JSON object")
     given = {name: value for name, value in (settings or {}).items() if value is not None}
-    # The tensors settle any other difference between the two files, but not this one.
+    # The tensors' shapes resolve any other conflict between the two files, but not this one.
     for name in given.keys() & side.keys() & {"format", "checkpoint_format"}:
         if str(given[name]).lower() != str(side[name]).lower():
             raise ValueError(f"{path} has the {name} {side[name]}, and config.json {given[name]}")

@@ -1,20 +1,27 @@
-"""Replaces several files of a model's folder in one step.
+"""Replaces several files of a model's folder atomically.
 
-A save writes into a hidden work folder:
+No file system renames several files at once, and transformers' `transformers_weights` key would
+switch neither the generation settings nor the tokenizer. So a save writes into a hidden work
+folder, `.opdeck-draft-*`, while it holds the folder's lock::
 
     new/       the new files
     old/       hard links to the files that they replace
     current    a symbolic link to `old`, and later to `new`
-    plan.json  the names concerned, for whoever must clear up after a kill
+    plan.json  the names concerned, for cleaning up after a kill
 
 Each name that changes first becomes a link through `current`, which changes nothing for a reader.
-One rename of `current` then switches them all, and plain files take the links' places.
+One rename of `current` then switches them all, and plain files take the links' places. Shards need
+no link: only an index leads to them, and a new shard never takes an old one's name.
 
 Without symbolic links, a notice takes the place of `config.json` while the files are renamed one by
-one. No model opens then, and whoever finds the notice after a kill completes the renames.
+one. No model opens meanwhile, and whoever finds the notice after a kill completes the renames.
 
-Windows neither replaces nor deletes a file that is in use. It does rename one that is only mapped,
-or that its reader shares, as safetensors does. Such a file goes into `aside/`.
+Windows neither replaces nor deletes a file that is in use. To find such files before anything
+changes, each is first renamed to itself. Windows does rename a file that is only mapped, or that
+was opened for sharing, as safetensors does. Such a file moves into `aside/`, until the next save.
+
+New files get the permission bits of those that they replace. A file that is a symbolic link, as in
+the hub's cache, is replaced as a link, and its target stays unchanged.
 """
 
 import contextlib
@@ -52,8 +59,8 @@ class Draft:
     """Files that are to take the place of a folder's."""
 
     path: Path
-    obsolete: set[str] = field(default_factory=set)  # go in the same step, unless written anew
-    # The old and the new ones. Only an index leads to them, so they may come early and go late.
+    obsolete: set[str] = field(default_factory=set)  # deleted, unless the draft has them too
+    # The old and new shards. Only an index leads to them, so they need not change atomically.
     shards: set[str] = field(default_factory=set)
 
 
@@ -70,19 +77,19 @@ class _Plan:
 
 @contextlib.contextmanager
 def replacing_files(folder: Path) -> Iterator[Draft]:
-    """An empty draft, which takes effect once the block ends well. It must hold a `config.json`."""
+    """Yields an empty draft, which is published if the block succeeds. It needs a `config.json`."""
     folder.mkdir(parents=True, exist_ok=True)
-    with locked(folder) as is_alone:
+    with locked(folder) as has_lock:
         for left in _work_folders(folder):
-            if is_alone or _is_barred(left):  # without a lock, its save may still be running
-                _settle(left)
+            if has_lock or _has_notice(left):  # without a lock, its save may still be running
+                _finish_or_roll_back(left)
         work = folder / f"{_WORK}-{os.urandom(4).hex()}"
         try:
             (work / "new").mkdir(parents=True)
             yield (draft := Draft(work / "new"))
             _publish(work, draft)
         finally:
-            _settle(work)
+            _finish_or_roll_back(work)
 
 
 def holds_our_files(folder: Path) -> bool:
@@ -96,15 +103,15 @@ def holds_our_files(folder: Path) -> bool:
 
 
 def _work_folders(folder: Path) -> list[Path]:
-    """Those of saves that are running or were killed."""
+    """The work folders of saves that are running or were killed."""
     return sorted(folder.glob(f"{_WORK}*"))
 
 
 def complete_interrupted_save(folder: Path) -> None:
-    """Only a file system without symbolic links ever needs this before a load."""
-    for work in filter(_is_barred, _work_folders(folder)):
+    """Completes a save that was killed while its notice stood in for `config.json`."""
+    for work in filter(_has_notice, _work_folders(folder)):
         with locked(folder):
-            _settle(work)
+            _finish_or_roll_back(work)
 
 
 def _publish(work: Path, draft: Draft) -> None:
@@ -144,7 +151,7 @@ def _is_the_same(new: Path, old: Path) -> bool:
 
 
 def _add_shard(new: Path, target: Path) -> None:
-    """A model that is saved again unchanged has the same names, and those files may be in use."""
+    """Moves a shard in. An identical one may already be there, and be in use by a reader."""
     try:
         move(new, target)
     except PermissionError:
@@ -155,7 +162,7 @@ def _add_shard(new: Path, target: Path) -> None:
 
 
 def _needs_one_rename(work: Path, plan: _Plan) -> bool:
-    """Whether a reader sees just one of `_move_in`'s steps."""
+    """Whether `_move_in` is atomic by itself, because a reader sees only one of its steps."""
     folder = work.parent
     if len(plan.changed) <= 1:
         return True
@@ -168,7 +175,7 @@ def _needs_one_rename(work: Path, plan: _Plan) -> bool:
 
 
 def _try_to_move_in(work: Path, plan: _Plan) -> bool:
-    """If a file is in use, it takes back those that have arrived, which had replaced none."""
+    """Returns False if a file is in use, after moving the new ones back. None replaced a file."""
     try:
         _move_in(work, plan)
     except PermissionError:
@@ -180,10 +187,13 @@ def _try_to_move_in(work: Path, plan: _Plan) -> bool:
 
 
 def _move_in(work: Path, plan: _Plan) -> None:
-    """The configuration comes last, since no model opens without it."""
-    folder, new, is_barred = work.parent, work / "new", _is_barred(work)
+    """Renames the files one by one.
+
+    The configuration comes last, since no model opens without it.
+    """
+    folder, new, has_notice = work.parent, work / "new", _has_notice(work)
     names = [name for name in plan.changed if name != CONFIG]
-    if is_barred:  # the weights are the likeliest to be in use, and a first step can be given up
+    if has_notice:  # weights first: they are the likeliest to be in use, and step one can be undone
         names.sort(key=lambda name: not name.endswith(".safetensors"))
     for name in names:
         if name in plan.removed:
@@ -192,11 +202,11 @@ def _move_in(work: Path, plan: _Plan) -> None:
             try:
                 move(new / name, folder / name)
             except PermissionError:
-                if not is_barred or not (folder / name).exists():
+                if not has_notice or not (folder / name).exists():
                     raise
-                _set_aside(work, name)
+                _move_aside(work, name)
                 move(new / name, folder / name)
-    if CONFIG in plan.written or is_barred:
+    if CONFIG in plan.written or has_notice:
         move(new / CONFIG, folder / CONFIG)
 
 
@@ -204,16 +214,16 @@ def _discard(work: Path, name: str) -> None:
     try:
         remove(work.parent / name)
     except PermissionError:
-        _set_aside(work, name)
+        _move_aside(work, name)
 
 
-def _set_aside(work: Path, name: str) -> None:
+def _move_aside(work: Path, name: str) -> None:
     (aside := work / "aside" / name).parent.mkdir(parents=True, exist_ok=True)
     move(work.parent / name, aside)
 
 
 def _start_at_old(work: Path) -> bool:
-    """False without symbolic links, or where one cannot replace another, as on Windows."""
+    """Links `current` to `old`. False if links cannot be made or replaced, as on Windows."""
     try:
         (work / "current").symlink_to("old", target_is_directory=True)
         _point_current_at(work, "old")
@@ -228,11 +238,12 @@ def _point_current_at(work: Path, name: str) -> None:
 
 
 def _switch(work: Path, names: list[str]) -> None:
+    """Turns each name into a link through `current`, and then points that at the new files."""
     folder, link = work.parent, work / "link"
     for name in names:
         (kept := work / "old" / name).parent.mkdir(parents=True, exist_ok=True)
         if (folder / name).exists():
-            _keep((folder / name).resolve(), kept)
+            _link_or_copy((folder / name).resolve(), kept)
     for each in (work / "old", work):
         sync_folder(each)
     for name in names:
@@ -243,7 +254,7 @@ def _switch(work: Path, names: list[str]) -> None:
     sync_folder(work)
 
 
-def _keep(path: Path, kept: Path) -> None:
+def _link_or_copy(path: Path, kept: Path) -> None:
     try:
         os.link(path, kept)
     except OSError:
@@ -251,7 +262,7 @@ def _keep(path: Path, kept: Path) -> None:
 
 
 def _through_current(work: Path, name: str) -> str:
-    """Relative, so that the folder may be moved."""
+    """The target of that name's link. It is relative, so that the folder can be moved."""
     start = (work.parent / name).parent.resolve()
     return os.path.relpath(work.resolve() / "current" / name, start)
 
@@ -261,7 +272,7 @@ def _notice(work: Path) -> bytes:
 
 
 def _move_in_behind_a_notice(work: Path, plan: _Plan) -> None:
-    """If its first step is refused, the earlier configuration comes back."""
+    """`_move_in` with the folder disabled. If the first rename fails, the old model is restored."""
     folder, kept, notice = work.parent, work / CONFIG, work / "notice"
 
     def progress() -> list[bool]:
@@ -284,13 +295,13 @@ def _move_in_behind_a_notice(work: Path, plan: _Plan) -> None:
         raise
 
 
-def _is_barred(work: Path) -> bool:
+def _has_notice(work: Path) -> bool:
     config = work.parent / CONFIG
     return config.is_file() and config.read_bytes() == _notice(work)
 
 
 def _read_plan(work: Path) -> _Plan:
-    """The folder may have been copied in part, or downloaded."""
+    """Reads and validates the plan, since the folder may have been partly copied or downloaded."""
     try:
         plan = _Plan(**json.loads((work / _PLAN).read_bytes()))
         _require_inside(work, plan)
@@ -300,7 +311,7 @@ def _read_plan(work: Path) -> _Plan:
 
 
 def _require_inside(work: Path, plan: _Plan) -> None:
-    """A file that is a link is replaced as such, but a linked subfolder may be another model's."""
+    """Rejects names that leave the folder, since a linked subfolder may be another model's."""
     folder = work.parent.resolve()
     for name in (CONFIG, *plan.changed, *plan.shards):
         for start in (work.parent, work / "new", work / "current"):
@@ -308,12 +319,12 @@ def _require_inside(work: Path, plan: _Plan) -> None:
                 raise ValueError(f"{start / name} is outside {folder}, so it is not changed")
 
 
-def _settle(work: Path) -> None:
-    """Completes a save that had taken effect, or undoes one that had not. It may be run again."""
+def _finish_or_roll_back(work: Path) -> None:
+    """Completes a save that has taken effect, or rolls back one that has not. It is idempotent."""
     folder = work.parent
     if (work / _PLAN).exists():
         plan = _read_plan(work)
-        if _is_barred(work):
+        if _has_notice(work):
             _complete(work, plan)
         for name in plan.changed:
             path, source = folder / name, work / "current" / name
@@ -331,7 +342,7 @@ def _settle(work: Path) -> None:
                 if name.lower() not in needed:
                     _discard(work, name)
         except PermissionError:
-            return  # the model is whole, and the plan stays for the next save to clear up by
+            return  # the model is whole, and the plan stays so that the next save can clean up
     shutil.rmtree(work, ignore_errors=True)
 
 

@@ -16,13 +16,13 @@ _SHARD = re.compile(r"(.+?)(-[0-9a-f]{8})?(-\d+-of-\d+\.(?:safetensors|bin))")
 
 
 def entry_names(variant: str | None) -> tuple[str, str]:
-    """Of the single file, which transformers prefers, and of the index."""
+    """The names of the single file, which transformers prefers, and of the index."""
     infix = f".{variant}" if variant else ""
     return f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"
 
 
 def entry_files(folder: Path) -> dict[str, str | None]:
-    """The names of those that the folder has, each with its variant."""
+    """The entry files that the folder has, by name, each with its variant."""
     found = _variants(folder, _ENTRY)
     if (folder / FILE_NAME).is_file():
         found[FILE_NAME] = None
@@ -30,7 +30,7 @@ def entry_files(folder: Path) -> dict[str, str | None]:
 
 
 def pickled_entry_files(folder: Path) -> dict[str, str | None]:
-    """The same in the older format, which transformers reads where a variant has no other."""
+    """The same for `pytorch_model.bin`, which transformers reads if there are no safetensors."""
     return _variants(folder, _PICKLED)
 
 
@@ -45,9 +45,9 @@ def _variants(folder: Path, pattern: re.Pattern[str]) -> dict[str, str | None]:
 
 
 def shards_of(entry: Path) -> set[str]:
-    """The names in an index. A single file has none, and nor has a damaged index.
+    """The shards that an index names. A single file has none, and nor has a damaged index.
 
-    One that cannot be read raises, or its shards would be taken for unused ones and deleted.
+    An I/O error is raised, since otherwise the shards would be taken for unused and deleted.
     """
     if entry.suffix != ".json":
         return set()
@@ -70,10 +70,10 @@ def has_id(shard: str) -> bool:
 
 
 def with_id(shard: str, save_id: str) -> str:
-    """As in `model-1f2e3d4c-00001-of-00003.safetensors`."""
+    """The shard's name with the save's id, as in `model-1f2e3d4c-00001-of-00003.safetensors`."""
     return _SHARD.sub(rf"\1-{save_id}\3", shard)
 
 
 def write_json(path: Path, value: object) -> None:
-    """In the order given, since a configuration's labels must keep theirs."""
+    """Keeps the order of the keys, on which a configuration's labels depend."""
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

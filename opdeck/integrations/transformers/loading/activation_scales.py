@@ -14,7 +14,10 @@ _DOWN_PROJECTIONS = (*DOWN_PROJECTIONS, "fc_out")  # GPT-J has no family of its 
 
 
 def take_divisors(inventory: Inventory) -> dict[str, Tensor]:
-    """By the name of the weight that reads the activation. Any that has none stays left over."""
+    """The stored activation scales, by the name of the weight that consumes the activation.
+
+    Scales for which no such weight is found stay among the inventory's left-over tensors.
+    """
     readers = {}
     for name, stored in inventory.left_over.items():
         if not stored.endswith(tuple(f".{activation}.scales" for activation in _ACTIVATIONS)):
@@ -35,7 +38,11 @@ def take_divisors(inventory: Inventory) -> dict[str, Tensor]:
 
 
 def divided(weight: Tensor, divisor: Tensor) -> Tensor:
-    """Compact codes stay as they are, and the divisor beside them. Any others become floats."""
+    """`weight / divisor`. A compact weight keeps its codes and divides its input instead.
+
+    Any other quantized weight, such as one whose groups are not 16 or a multiple of 32, becomes
+    float.
+    """
     if len(divisor) != weight.shape[1]:
         raise ValueError(
             f"it has {weight.shape[1]} inputs, and their activation has {len(divisor)} scales"

@@ -1,4 +1,4 @@
-"""What a model's tensors should be like, noted before any is loaded."""
+"""The shapes and dtypes that a model's tensors should have, recorded before any is loaded."""
 
 import re
 from collections.abc import Callable
@@ -10,14 +10,17 @@ from opdeck.nn.layers import is_adopted, is_transposed, matrix_names
 
 
 def tie_early(model: PreTrainedModel) -> None:
-    """Planning needs the ties, and `tie_weights` is off while a model loads."""
+    """Ties the empty model's weights.
+
+    Planning needs that, and `tie_weights` is off during a load.
+    """
     for target, source in model.all_tied_weights_keys.items():
         owner, _, name = target.rpartition(".")
         setattr(model.get_submodule(owner), name, model.get_parameter_or_buffer(source))
 
 
 def kept_in_fp32(model: PreTrainedModel) -> Callable[[str], bool]:
-    """Says of a tensor's name whether transformers loads it in fp32, whatever the model's dtype."""
+    """A predicate for the tensor names that transformers loads in fp32, whatever the dtype."""
     plan = model._get_dtype_plan(model.config.dtype)
     patterns = [re.compile(name.replace("*", ".*")) for name in plan]
     return lambda name: any(pattern.search(name) for pattern in patterns)
@@ -47,7 +50,7 @@ class Expected:
             for key, tensor in module.named_parameters(recurse=False):
                 found = list(tensor.shape)
                 if was_transposed and key in matrix_names(module):
-                    found[-2:] = found[:-3:-1]
+                    found[-2], found[-1] = found[-1], found[-2]
                 name = f"{path}.{key}".lstrip(".")
                 if name in self._tensors and found != (wanted := list(self._tensors[name][0])):
                     raise ValueError(

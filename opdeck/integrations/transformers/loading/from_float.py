@@ -21,10 +21,10 @@ from .mapped_pages import MappedPages
 
 
 class FromFloat(Loader, ConversionOps):
-    """Sees each planned tensor go by, and quantizes the modules that the earlier ones completed.
+    """A conversion op that shards each tensor, and quantizes the modules loaded before it.
 
-    So transformers checks shapes and ties weights as for a float model. A weight that the
-    checkpoint lacks never goes by, and stays float.
+    Because it stays one tensor behind, transformers checks shapes and ties weights as for a float
+    model. A weight that the checkpoint lacks never arrives, and so stays in float.
     """
 
     def _prepare(self, config: QuantizationConfig, files: list[str]) -> None:
@@ -64,8 +64,8 @@ class FromFloat(Loader, ConversionOps):
 
     def _leave_offloaded(self, modules: list[str]) -> None:
         prefixes = tuple(f"{name}." if name else "" for name in modules)
-        away = {planned for name, planned in self._planned_as.items() if name.startswith(prefixes)}
-        self._planned_as = {n: p for n, p in self._planned_as.items() if p not in away}
+        offloaded = {p for name, p in self._planned_as.items() if name.startswith(prefixes)}
+        self._planned_as = {n: p for n, p in self._planned_as.items() if p not in offloaded}
 
     def takes(self, name: str) -> bool:
         """transformers asks about every tensor of the checkpoint before it reads the first."""
@@ -83,7 +83,7 @@ class FromFloat(Loader, ConversionOps):
     ) -> dict[str, Tensor]:
         # transformers would report an error here only as "issues during automatic conversion".
         try:
-            self._quantize_the_ready()
+            self._quantize_loaded_modules()
         except (TypeError, ValueError) as error:
             self._error, self._planned_as, self._waiting = error, {}, {}
         tensors = {
@@ -96,15 +96,15 @@ class FromFloat(Loader, ConversionOps):
                 tensors[name] = take_shard(tensor, dim, ranges)
             if planned := self._planned_as.get(name):
                 holders = self._quantizer.holders(planned)
-                # Whether a tie holds is transformers' to say, if the checkpoint has both weights.
+                # If the checkpoint has both tied weights, transformers decides whether to tie them.
                 is_alone = len({f"{holder}.weight" for holder in holders} & self._stored) <= 1
-                # It also makes up a tie's source that is not stored, and needs floats for that.
+                # It also fills in a tie's source that is not stored, and needs floats for that.
                 if is_alone and name not in self.model.all_tied_weights_keys:
                     self._waiting[planned] = name
             self._pages.count(tensor.nbytes)
         return tensors
 
-    def _quantize_the_ready(self) -> None:
+    def _quantize_loaded_modules(self) -> None:
         for planned, name in self._waiting.items():
             if name.endswith(".weight"):
                 for holder in self._quantizer.holders(planned):
@@ -134,7 +134,7 @@ class FromFloat(Loader, ConversionOps):
         model = self.model
         for module, kind in self._classes.items():
             module.__class__ = kind
-        # The checkpoint has had its say on ties: T5 v1.1 has a head of its own, for one.
+        # The ties are final now, and may differ from the plan's: T5 v1.1 has an untied head.
         names = {name.rpartition(".")[0]: planned for name, planned in self._planned_as.items()}
         loaded = {id(model.get_parameter(name)) for name in self._arrived}
         self._quantizer.replan({name: self._plan[planned] for name, planned in names.items()})
@@ -154,5 +154,5 @@ class FromFloat(Loader, ConversionOps):
 
 
 def _was_loaded(weight: nn.Parameter) -> bool:
-    """One of the wrong shape was replaced, under `ignore_mismatched_sizes`."""
+    """False for a weight that was reinitialized under `ignore_mismatched_sizes`."""
     return getattr(weight, "_is_hf_initialized", False)

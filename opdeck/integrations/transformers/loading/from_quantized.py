@@ -13,8 +13,7 @@ from opdeck.inject.injection import finish
 from opdeck.inject.quantize.encoders import round_per_token
 from opdeck.inject.quantize.quantizing import adopt_weights
 from opdeck.integrations.transformers.config import QuantizationConfig
-from opdeck.integrations.transformers.folders.checksums import verify
-from opdeck.integrations.transformers.folders.limits import MOST_MADE_UP, check_empty_model
+from opdeck.integrations.transformers.folders.limits import MAX_NEW_VALUES, check_empty_model
 from opdeck.integrations.transformers.folders.names import without_prefix
 from opdeck.integrations.transformers.folders.notes import (
     COMPACT_VERSION,
@@ -38,6 +37,8 @@ from .shards import LocalShards
 
 
 class FromQuantized(Loader):
+    """Loads a checkpoint in one of the formats of `quantization.formats`."""
+
     def _prepare(self, config: QuantizationConfig, files: list[str]) -> None:
         model, self._settings = self.model, config.stored or {}
         self._source = files[0] if len(files) == 1 else model.config.name_or_path
@@ -60,7 +61,7 @@ class FromQuantized(Loader):
         except (ValueError, TypeError, AttributeError) as error:
             raise ValueError(f"{self._source}: {error}") from None
         self.shards = LocalShards(model, self._parallel)
-        self.shards.on_one_rank(verify, files)
+        self.shards.verify(files)
         self._unchanged = {
             m
             for n, m in model.named_modules()
@@ -72,10 +73,10 @@ class FromQuantized(Loader):
         self._error: ValueError | None = None
         self._stored = StoredTensors(files) if files else None
         if self._stored and any(name.endswith(".g_idx") for name in self._stored.names):
-            self._settings.setdefault("desc_act", True)  # unless it is denied, as in AutoGPTQ
+            self._settings.setdefault("desc_act", True)  # AutoGPTQ's default
         self._divisors: dict[str, Tensor] = {}
         self._ignored = model._keys_to_ignore_on_load_unexpected
-        self._made_up = 0
+        self._new_values = 0
 
     def _leave_offloaded(self, modules: list[str]) -> None:
         if modules:
@@ -84,9 +85,10 @@ class FromQuantized(Loader):
             )
 
     def takes(self, name: str) -> bool:
-        """Asked of a tensor that has another shape than its parameter.
+        """transformers asks this of a tensor whose shape differs from its parameter's.
 
-        Only from here can loading be stopped before transformers makes up what it could not load.
+        It is the only place to stop a failed load before transformers initializes the missing
+        weights.
         """
         if self._error:
             raise self._error
@@ -94,8 +96,8 @@ class FromQuantized(Loader):
             return True
         model, shape = self.model, self.expected.shape(name)
         if model.base_model is model or name != without_prefix(model, name):
-            self._made_up += shape.numel()
-        if self._made_up > MOST_MADE_UP:
+            self._new_values += shape.numel()
+        if self._new_values > MAX_NEW_VALUES:
             raise ValueError(
                 f"{self._source}: {name} does not have the shape {list(shape)} "
                 "that the configuration gives it"
@@ -103,11 +105,11 @@ class FromQuantized(Loader):
         return False
 
     def element_size(self, name: str, parameter: Tensor) -> float:
-        """An estimate, for placing modules: int8's, which is the largest."""
+        """An upper estimate for device maps: the size of int8 with its scales."""
         return 1.125 if parameter.dim() > 1 else parameter.element_size()
 
     def conversions(self, stock: list[WeightTransform]) -> list[WeightTransform]:
-        """The model's own, made to collect all of a weight's tensors, and one for all the rest."""
+        """The model's converters, extended to collect all of a weight's parts, and generic ones."""
         changed = []
         for each in stock:
             if not isinstance(each, WeightConverter):
@@ -120,23 +122,24 @@ class FromQuantized(Loader):
         changed += [self._joining([rf"\.{name}"], None) for name in names]
         if self._stored is not None:
             try:
-                self._take_stock(Inventory(self.model, self._stored, changed, self.format))
+                self._check_inventory(Inventory(self.model, self._stored, changed, self.format))
             except ValueError as error:
                 raise ValueError(f"{self._source}: {error}") from None
         return changed
 
-    def _take_stock(self, inventory: Inventory) -> None:
+    def _check_inventory(self, inventory: Inventory) -> None:
         inventory.check_nothing_is_missing()
         left_over = set(inventory.left_over)
         if self._settings["quant_method"] == "awq":
             self._divisors = take_divisors(inventory)
         # Our own folders have nothing from a quantizer elsewhere, and may have a user's tensors.
         inventory.check_left_over(whole_blocks=not is_saved_by_opdeck(self._settings))
-        if settled := left_over - inventory.left_over.keys():
-            patterns = {rf"^{re.escape(name)}$" for name in settled}
+        if handled := left_over - inventory.left_over.keys():
+            patterns = {rf"^{re.escape(name)}$" for name in handled}
             self.model._keys_to_ignore_on_load_unexpected = {*(self._ignored or ()), *patterns}
 
     def _joining(self, sources: list[str], original: WeightConverter | None) -> WeightConverter:
+        """A converter that assembles weights from their parts, and then applies `original`."""
         patterns = {}
         for index, source in enumerate(sources):
             stem, _, name = source.rpartition(".")
@@ -158,9 +161,9 @@ class FromQuantized(Loader):
         return any(isinstance(op, _Join) for op in getattr(converter, "operations", ()))
 
     def read(self, name: str, parts: Parts, *, is_own: bool) -> Tensor | None:
-        """None for the scales of a head whose codes are those of the embedding.
+        """The tensor of these parts, or None for a tied head, which stores only its scales.
 
-        If these are the parts of that very parameter, it may read only this rank's shard.
+        `is_own` means that no converter rearranges it, so that only this rank's shard need be read.
         """
         given = parts.get("{}")
         if given is not None and given.is_floating_point() and given.dtype.itemsize != 1:
@@ -193,6 +196,7 @@ class FromQuantized(Loader):
         return name in ties or name in ties.values()
 
     def placed(self, name: str, value: Tensor) -> Tensor:
+        """The value in the dtype that the parameter should have."""
         if not isinstance(value, QuantizedWeight):
             return value.to(self.expected.dtype(name)) if value.is_floating_point() else value
         if is_transposed(self.model.get_submodule(name.rpartition(".")[0])):
@@ -200,7 +204,7 @@ class FromQuantized(Loader):
         return as_weight(value, self.expected.dtype(name))
 
     def fail(self, name: str, error: Exception) -> None:
-        """transformers would report it only as "issues during automatic conversion"."""
+        """Keeps the error, which transformers would report only as a failed conversion."""
         self._error = self._error or ValueError(
             f"{self._source}: {name} is damaged or unsupported: {error}"
         )
@@ -236,7 +240,7 @@ class FromQuantized(Loader):
 
 
 class _Join(ConversionOps):
-    """Makes weights of their parts, and hands them to the operations of the model's converter."""
+    """Assembles weights from their parts, and passes them to the model's own converter, if any."""
 
     supports_many_to_many = True
 

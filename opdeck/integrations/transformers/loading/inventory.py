@@ -61,7 +61,10 @@ def _unpickled(file: str) -> dict[str, Tensor]:
 
 
 def refuse_codes(model: PreTrainedModel, files: list[str]) -> None:
-    """A checkpoint that is taken for a float one would lose its scales, or all of its weights."""
+    """Rejects quantized tensors in a checkpoint that is being loaded as a float one.
+
+    It would otherwise lose its scales, or all of its weights.
+    """
     own = {name.rpartition(".")[2] for name in model.state_dict()}
     # A pickle has no header, and would have to be read twice.
     for name in StoredTensors(f for f in files if str(f).endswith(".safetensors")).names:
@@ -74,7 +77,7 @@ def refuse_codes(model: PreTrainedModel, files: list[str]) -> None:
 
 
 class Inventory:
-    """Finds each stored tensor's place in the model as transformers will."""
+    """Matches each stored tensor to a parameter or buffer, in the same way as transformers will."""
 
     def __init__(
         self,
@@ -117,7 +120,7 @@ class Inventory:
             self._with_parts.add(name.rpartition(".")[0])
 
     def check_nothing_is_missing(self) -> None:
-        """Only what the stored architecture does not have, such as a new head, may be made up."""
+        """Only weights that the stored architecture lacks, such as a new head, may be missing."""
         model, supplied = self._model, set(self._supplied)
         ties = model.all_tied_weights_keys
         supplied |= {source for target, source in ties.items() if target in supplied}
@@ -134,15 +137,16 @@ class Inventory:
             raise ValueError(f"it holds no tensor {missing[0]}, and lacks {len(missing)} in all")
 
     def take(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """Reads left-over tensors, which then no longer count as such."""
+        """Reads those left-over tensors, and removes them from `left_over`."""
         stored = {name: self.left_over.pop(name) for name in list(names)}
         tensors = self._stored.read(stored.values())
         return {name: tensors[key] for name, key in stored.items()}
 
     def check_left_over(self, *, whole_blocks: bool) -> None:
-        """Refuses what a quantized layer, or any module of a block, would compute without.
+        """Rejects a left-over tensor of a quantized layer, or with `whole_blocks` of any block.
 
-        Parts that the model lacks altogether, such as another head, are for transformers to report.
+        Modules that the model lacks altogether, such as another head, are for transformers to
+        report.
         """
         ignored = self._model._keys_to_ignore_on_load_unexpected or ()
         biases = {}
@@ -179,6 +183,7 @@ def _no_place_for(name: str) -> ValueError:
 
 
 def _of_stored_architecture(model: PreTrainedModel, names: list[str]) -> list[str]:
+    """Those of `names` that the class which saved the checkpoint has too."""
     architecture = (model.config.architectures or [""])[0]
     if not names or architecture == type(model).__name__:
         return names

@@ -1,4 +1,4 @@
-"""What `from_pretrained` asks while it loads one checkpoint, whether that is float or quantized."""
+"""The hooks that `from_pretrained` calls while it loads one checkpoint, float or quantized."""
 
 import abc
 import contextlib
@@ -17,7 +17,7 @@ DeviceMap = dict[str, torch.device | str | int]
 
 
 class Loader(abc.ABC):
-    """It is made once the empty model is, and before any tensor is read."""
+    """Created after the empty model, and before any tensor is read."""
 
     def __init__(
         self,
@@ -34,33 +34,33 @@ class Loader(abc.ABC):
 
     @abc.abstractmethod
     def takes(self, name: str) -> bool:
-        """Whether the loader, and not transformers, answers for that tensor's shape."""
+        """Whether the loader handles that tensor, so that transformers does not check its shape."""
 
     @abc.abstractmethod
     def element_size(self, name: str, parameter: Tensor) -> float:
-        """In bytes, for placing modules."""
+        """The bytes per element that the parameter will take, for automatic device maps."""
 
     def conversions(self, stock: list[WeightTransform]) -> list[WeightTransform]:
-        """Those to use in the place of the model's own."""
+        """The weight conversions to use in place of the model's own."""
         return stock
 
     def converts_itself(self, converter: WeightTransform) -> bool:
-        """Whether `conversions` made it."""
+        """Whether that converter is one that `conversions` created."""
         return False
 
     def follow(self, device_map: DeviceMap) -> None:
-        """Accelerate brings some modules' weights in for each call, and needs them in float."""
+        """Applies a device map. Accelerate needs the weights of offloaded modules in float."""
         places = {name: str(place) for name, place in device_map.items()}
-        away = ("disk", "cpu") if set(places.values()) - {"cpu", "disk"} else ("disk",)
-        self._leave_offloaded([name for name, place in places.items() if place in away])
+        offloaded = ("disk", "cpu") if set(places.values()) - {"cpu", "disk"} else ("disk",)
+        self._leave_offloaded([name for name, place in places.items() if place in offloaded])
 
     def finish(self) -> None:
-        """For when transformers has loaded every tensor."""
+        """Completes the model, once transformers has loaded every tensor."""
         model = self.model
         self._save.require_unchanged()
         for module in model.modules():
             with contextlib.suppress(AttributeError):
-                del module.config._is_quantized  # a few models compute otherwise if they see it
+                del module.config._is_quantized  # it changes the forward pass of a few models
         self._inject()
         for tensor in (*model.parameters(), *model.buffers()):
             if type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu:
@@ -72,7 +72,8 @@ class Loader(abc.ABC):
         """Checks what it can without the tensors, and shards the empty model."""
 
     @abc.abstractmethod
-    def _leave_offloaded(self, modules: list[str]) -> None: ...
+    def _leave_offloaded(self, modules: list[str]) -> None:
+        """Keeps those modules in float, or raises if they are quantized already."""
 
     @abc.abstractmethod
     def _inject(self) -> None:

@@ -1,4 +1,4 @@
-"""Gives back the pages of a checkpoint that have been read.
+"""Releases the pages of a checkpoint that have been read.
 
 transformers keeps its files mapped, so the whole float model would count as the process's memory.
 """

@@ -1,4 +1,4 @@
-"""Judges transformers' report of the tensors that it did not find, or had no place for."""
+"""Checks transformers' report of missing, mismatched and unexpected tensors."""
 
 import re
 import warnings
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
 _HARMLESS_ENDINGS = (
-    # The grids of activations and of the KV cache
+    # The quantization parameters of activations and of the KV cache
     r"(input|output|q|k|v|kv)_(scale|global_scale|zero_point)",
     # Masks and tables of positions, which transformers once saved and now computes
     r"(self_?|cross_?)?(attn|attention)\.(bias|mask)|masked_bias|causal_mask|attn_mask",
@@ -25,7 +25,7 @@ _HARMLESS = re.compile(rf"(^|\.)({'|'.join(_HARMLESS_ENDINGS)})$")
 
 
 def is_harmless(name: str) -> bool:
-    """Whether no result depends on a tensor of this name that its model does not use."""
+    """Whether a stored tensor of this name can be left unused without changing any result."""
     return _HARMLESS.search(name) is not None
 
 
@@ -36,7 +36,7 @@ class Report(TypedDict):
 
 
 def check_report(source: object, model: "PreTrainedModel", report: Report) -> None:
-    """`from_pretrained` makes up what it cannot load, for a head that is to be trained."""
+    """Raises if `from_pretrained` has initialized a weight at random, as for a new head."""
     if report["mismatched_keys"]:
         name, found, wanted = min(report["mismatched_keys"])
         raise ValueError(
@@ -48,7 +48,7 @@ def check_report(source: object, model: "PreTrainedModel", report: Report) -> No
 
 
 def _check_unused(source: object, model: "PreTrainedModel", names: list[str]) -> None:
-    """Another head or tower may be left out. A part of a layer or a stack that runs may not."""
+    """An unused head or tower only warns. An unused tensor of a layer or a layer stack raises."""
     modules = {without_prefix(model, name): module for name, module in model.named_modules()}
     stacks = tuple(
         f"{n}." for n, m in modules.items() if isinstance(m, nn.ModuleList | nn.Sequential)

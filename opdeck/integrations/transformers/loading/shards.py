@@ -1,11 +1,10 @@
 """This rank's shards of a quantized checkpoint's tensors."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from opdeck.integrations.transformers.folders import checksums
 from opdeck.nn import QuantizedWeight
 from opdeck.nn.layers import is_transposed, matrix_names
 from opdeck.parallel.parallelize import ParallelConfig, local_shard_ranges, shard_model
@@ -19,7 +18,7 @@ from .expected import tie_early
 
 
 class LocalShards:
-    """It shards the empty model, if that is to be tensor-parallel."""
+    """Shards the empty model if it is to be tensor-parallel, and slices tensors to match."""
 
     def __init__(self, model: PreTrainedModel, parallel: ParallelConfig) -> None:
         self._model = model
@@ -34,12 +33,14 @@ class LocalShards:
     def __contains__(self, name: str) -> bool:
         return name in self._ranges
 
-    def on_one_rank(self, check: Callable[[str], None], files: list[str]) -> None:
-        """A checksum is of a whole file, so the ranks share the files out."""
+    def verify(self, files: list[str]) -> None:
+        """Checks the checksums. The ranks divide the files, and all raise if one is damaged."""
         group, problem = group_of(self._model), None
+        if group:
+            files = files[group.rank :: group.size]
         try:
-            for file in files[group.rank :: group.size] if group else files:
-                check(file)
+            for file in files:
+                checksums.verify(file)
         except ValueError as error:
             problem = str(error)
         problems = group.exchange_objects(problem) if group else [problem]
@@ -47,14 +48,14 @@ class LocalShards:
             raise ValueError(message)
 
     def own_experts(self, name: str, each: list[Parts]) -> list[Parts]:
-        """Of a stack that the checkpoint has as one matrix for each expert."""
+        """This rank's experts, where the checkpoint has a separate matrix for each expert."""
         if name not in self or len(self._shapes[name]) != 3 or len(each) != self._shapes[name][0]:
             return each
         ((start, stop),) = self._ranges[name][1]
         return each[start:stop]
 
     def read(self, name: str, parts: Parts, settings: Settings) -> Tensor:
-        """It reads all of a weight whose groups or words the shard's edge would break."""
+        """Reads only this rank's shard, or the whole weight if the shard would split a group."""
         dim, ranges = self._shard_of(name, is_quantized=True)
         own = [compressed_tensors.narrowed(parts, settings, dim, *each) for each in ranges]
         if None in own or compressed_tensors.shape_of(parts) != self._shape(name, True):
@@ -63,7 +64,10 @@ class LocalShards:
         return weights[0] if len(weights) == 1 else self._as_stored(name, torch.cat(weights, dim))
 
     def shard(self, name: str, value: Tensor) -> Tensor:
-        """One that is a shard already, or has a wrong shape, stays as it is."""
+        """This rank's shard.
+
+        A value that is a shard already, or has a wrong shape, is unchanged.
+        """
         is_quantized = isinstance(value, QuantizedWeight)
         if name not in self or value.shape != self._shape(name, is_quantized):
             return value
@@ -87,7 +91,7 @@ class LocalShards:
         return 1 - dim if swaps else dim, ranges
 
     def _as_stored(self, name: str, value: Tensor) -> Tensor:
-        """An edge inside a block of codes leaves floats, which go as the float layer has them."""
+        """A shard that splits a block of codes is float, and so needs the float layer's layout."""
         value = as_weight(value, value.dtype) if isinstance(value, QuantizedWeight) else value
         swaps = not isinstance(value, QuantizedWeight) and self._is_transposed(name)
         return value.mT.contiguous() if swaps else value

@@ -1,4 +1,4 @@
-"""A saved model's tensors as the state dict of a model that is in memory."""
+"""Converts the tensors of a saved folder into the state dict of a model that is in memory."""
 
 import copy
 
@@ -21,7 +21,7 @@ from opdeck.quantization.weight import as_weight
 def join_saved_weights(
     model: PreTrainedModel, state: dict[str, Tensor], prefix: str, quantized: list[str]
 ) -> None:
-    """Changes `state` in place, and only if all of it can be read.
+    """Replaces each weight's parts in `state` by the weight. If that fails, `state` is unchanged.
 
     `quantized` has the names of the weights whose codes and scales it holds.
     """

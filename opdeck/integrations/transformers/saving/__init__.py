@@ -1,1 +1,1 @@
-"""Saves a model through `save_pretrained`."""
+"""Saves a model as a folder, through transformers' `save_pretrained`, or as a GGUF file."""

@@ -23,10 +23,33 @@ def save_model(
     *,
     tokenizer: "PreTrainedTokenizerBase | str | os.PathLike[str] | None" = None,
 ) -> Path:
-    """`model.save_pretrained(folder)`. It returns the path of the weights, or of their index.
+    """Save a transformers model as a folder or as a GGUF file.
 
-    A name that ends in `.gguf` gives a GGUF file instead, which may hold a float model too.
-    `tokenizer` is the file's, or says where to find it. By default that is the model's source.
+    For a folder this is `model.save_pretrained(folder)`, and the model must be quantized. A GGUF
+    file may also hold a float model. Either is replaced atomically, and may be the one that the
+    model was loaded from.
+
+    In a GGUF file, a quantized weight gets the smallest block type that holds it exactly. Failing
+    that, its scales are rounded to fp16, as for opdeck's int8. Codes that fit no block type, such
+    as act-order GPTQ's, are quantized again to Q8_0, with a warning. Float matrices are BF16 or F16
+    where that is exact, and otherwise F32. The file also holds the special tokens and chat
+    templates, and from `generation_config` the stop tokens, `suppress_tokens`, temperature, top-k,
+    top-p and min-p.
+
+    Args:
+        model: The model. Merge any adapter first, with `merge_and_unload()`.
+        folder: The folder to write, or the file if the name ends in `.gguf`.
+        tokenizer: For a GGUF file only: the tokenizer, or a source that `load_tokenizer` opens. The
+            default is the source of the model. It is required if the model has no such source, or
+            if its embedding was resized.
+
+    Returns:
+        The path of the GGUF file, or of the folder's weights or their index.
+
+    Raises:
+        TypeError: If `model` is not a transformers model.
+        ValueError: If a float model is to be saved as a folder, or if GGUF cannot express the model
+            or its tokenizer. The message names the cause.
     """
     if not isinstance(model, recent_transformers().PreTrainedModel):
         if hasattr(model, "merge_and_unload"):

@@ -17,7 +17,11 @@ _EXPERTS = r"re:.*\.experts\.\d+\..*"
 def describe(
     model: PreTrainedModel, schemes: dict[str, Scheme], notes: Notes, obstacle: str | None
 ) -> Settings:
-    """`schemes` is by module name. With an obstacle, loading without opdeck raises and shows it."""
+    """The `quantization_config` for these schemes, which are by module name.
+
+    `obstacle` is the reason, if any, why only opdeck can load the folder. The real settings then go
+    into the notes, and other loaders find an invalid scheme whose error shows that reason.
+    """
     experts = {schemes[name]: [_EXPERTS] for name in schemes if is_expert(name)}
     targets = {s: list(patterns) for s, patterns in experts.items()}  # transformers takes the first
     for scheme, names in _by_scheme(model, schemes).items():
@@ -26,7 +30,7 @@ def describe(
     settings = compressed_tensors.settings_for(targets)
     if obstacle:
         notes.hidden = {"config_groups": settings["config_groups"]}
-        # An unknown quant_method would only be logged, and the weights then made up.
+        # An unknown quant_method would only be logged, and the weights initialized at random.
         refusal = {"type": f"import opdeck to load: {obstacle}"}
         settings["config_groups"] = {"group_0": {"targets": ["Linear"], "weights": refusal}}
     return notes.added_to(settings)

@@ -1,4 +1,4 @@
-"""Replaces the model in a folder, and leaves its other files and variants as they open today."""
+"""Replaces the model in a folder, and keeps the folder's other files and variants loadable."""
 
 import contextlib
 import json
@@ -49,7 +49,7 @@ def described_as(
 def replacing_model(
     folder: Path, config: "PreTrainedConfig", variant: str | None = None
 ) -> Iterator[Draft]:
-    """An empty draft, whose files take the place of the model's once the block ends well."""
+    """Yields an empty draft, whose files replace the folder's model if the block succeeds."""
     with replacing_files(folder) as draft:
         yield draft
         single, index = (draft.path / name for name in entry_names(variant))
@@ -83,8 +83,8 @@ def replacing_model(
 def _require_the_same_model(
     folder: Path, draft: Path, config: "PreTrainedConfig", other: str, variant: str | None
 ) -> None:
-    """A folder's variants share its configuration."""
-    # The class fills in what another release of transformers left out, or spelled otherwise.
+    """Raises if the save would change the configuration, which a folder's variants share."""
+    # The class fills in what another release of transformers left out, or spelled differently.
     old, new = (type(config).from_json_file(each / CONFIG).to_dict() for each in (folder, draft))
     differences = _differences(old, new)
     generations = [each / GENERATION_CONFIG for each in (folder, draft)]
@@ -109,7 +109,10 @@ def _are_alike(old: object, new: object) -> bool:
 
 
 def _identify_config(path: Path, *, is_shared: bool) -> str:
-    """Returns its id, which a quantized model's also states. One that variants share has none."""
+    """Returns the configuration's id, and writes it into a quantized model's settings.
+
+    A configuration that several variants share has no id.
+    """
     settings = json.loads(path.read_bytes())
     quantization = settings.get("quantization_config") or {}
     quantization.pop(ID_KEY, None)

@@ -32,7 +32,7 @@ from .description import describe, is_expert
 
 
 class Encoder:
-    """`state` says what there is. Its tensors are then encoded all at once or some at a time."""
+    """Encodes a model's tensors, all at once or in batches. `state` lists all that will come."""
 
     def __init__(self, model: PreTrainedModel, state: dict[str, Tensor]) -> None:
         self._model = model
@@ -58,11 +58,12 @@ class Encoder:
             self._obstacle = self._obstacle or compact_parts.obstacle_of(form)
 
     def leave_unconverted(self) -> None:
+        """Keeps the model's own tensor layout, as `save_original_format=False` does."""
         self._notes.has_original_format = False
         self._conversions = [c for c in self._conversions if not isinstance(c, WeightConverter)]
 
     def encode(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Tensors that a checkpoint has in one must come together."""
+        """The file's tensors. Those that the checkpoint stores as one must be in the same call."""
         model, tied_to = self._model, self._tied_to
         weights = {name: t for name, t in state.items() if isinstance(t, QuantizedWeight)}
         floats = {name: t for name, t in state.items() if name not in weights}
@@ -97,7 +98,7 @@ class Encoder:
         return tensors
 
     def quantization_config(self) -> QuantizationConfig | None:
-        """Once all is encoded. None if no weight was quantized."""
+        """Call it after all tensors are encoded. None if no weight was quantized."""
         schemes, obstacle = self._schemes, self._obstacle
         if not schemes:
             return None
@@ -123,9 +124,10 @@ class Encoder:
 
 
 def _keeps_its_key(module: nn.Module, weight: QuantizedWeight) -> bool:
-    """transformers initialises embeddings, and models their own linear classes, through `weight`.
+    """Whether the codes must be stored unpacked, under the key `weight`.
 
-    Packed codes have another key. Unpacked ones take a byte each, which is too much for int4.
+    transformers accesses `weight` to initialize embeddings, and so do models for their own linear
+    subclasses. Unpacked codes take a byte each, which is too wasteful for an int4 linear layer.
     """
     is_subclass = nn.Linear in float_class(module).__mro__[1:]
     return isinstance(module, nn.Embedding) or (is_subclass and weight.bits == 8)
@@ -138,7 +140,10 @@ def _local(tensor: Tensor) -> Tensor:
 def _loadable_key(
     model: PreTrainedModel, renamings: list[WeightRenaming], reverted: str, own: str
 ) -> str:
-    """A renaming that spells a weight's whole name out does not apply to the weight's parts."""
+    """The key under which the weight's parts will load back into the parameter `own`.
+
+    A renaming that matches a weight's whole name does not apply to its parts.
+    """
     for key in (reverted, own):
         loaded_as = rename_source_key(f"{key}_scale", renamings, [])[0]
         if without_prefix(model, loaded_as) == without_prefix(model, f"{own}_scale"):
@@ -147,7 +152,7 @@ def _loadable_key(
 
 
 def _declared_ties(model: PreTrainedModel, weights: dict[str, QuantizedWeight]) -> dict[str, str]:
-    """Those that transformers makes again on loading, and that the model still has."""
+    """The ties that transformers restores on loading, and that the model still has."""
     ties = model.get_expanded_tied_weights_keys(all_submodels=True)
     return {
         target: source
@@ -181,9 +186,8 @@ def _obstacle(
         if was_transposed(module) or is_transposed(module):
             return "transposed layers"
         is_stack = bool(converters) and ".experts." in name and hasattr(module, "has_gate")
-        if not (
-            is_stack or (isinstance(module, (nn.Linear, nn.Embedding)) and name.endswith(".weight"))
-        ):
+        is_layer = isinstance(module, (nn.Linear, nn.Embedding)) and name.endswith(".weight")
+        if not (is_stack or is_layer):
             return type(module).__name__
     return None
 

@@ -1,4 +1,4 @@
-"""`save_pretrained` for a model of opdeck's, or into a folder of opdeck's."""
+"""`save_pretrained` for a quantized or sharded model, or into a folder that opdeck saved."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -67,7 +67,7 @@ def _save_quantized(
     tensors = encoder.encode({name: state[name] for name in encoder.names})
     settings = encoder.quantization_config()
     with described_as(model, settings, _Encoded(tensors)):
-        _write(stock, model, folder, {**options, "save_original_format": False})  # that is done
+        _write(stock, model, folder, {**options, "save_original_format": False})  # already reverted
     model.config.quantization_config = settings  # if it is saved again, it must fit the files
     attach(model)  # so that even a model with weights placed by hand can read them back
 
@@ -89,7 +89,7 @@ def _write(
 
 
 class _Encoded(HfQuantizer):
-    """Gives transformers the files' metadata, and the tensors unless they are the model's own."""
+    """A dummy quantizer, which hands `save_pretrained` the encoded tensors and the metadata."""
 
     is_trainable = True
 

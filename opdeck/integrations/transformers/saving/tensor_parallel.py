@@ -34,7 +34,7 @@ def save_tensor_parallel(
     folder: Path,
     options: dict[str, Any],
 ) -> None:
-    """Every rank of the model takes part, and learns of the writer's error."""
+    """A collective call: every rank takes part, and raises if the writing rank fails."""
     writes = model.should_save_on_this_rank(options.get("is_main_process", True))
     with holding_lock(group, Call({"the method": "save_pretrained"})):
         state = FullState(model, options.get("state_dict"))
@@ -50,7 +50,7 @@ def save_tensor_parallel(
                 _write(stock, model, folder, options, encoder, files)
         except Exception as error:
             failure = error
-        for _ in blocks:  # each gather needs every rank, whether it writes, or has failed to
+        for _ in blocks:  # every rank must join each gather, even if it does not write or failed
             pass
         messages = group.exchange_objects(failure and str(failure))
     if failure and not isinstance(failure, SafetensorError):
@@ -62,7 +62,10 @@ def save_tensor_parallel(
 def save_sharded_adapters(
     stock: Callable[..., None], model: PreTrainedModel, folder: Path, options: dict[str, Any]
 ) -> None:
-    """transformers would gather them on the writing rank alone."""
+    """Gathers the adapters on every rank.
+
+    transformers would do so on the writer alone, and hang.
+    """
     state = model.get_adapter_state_dict(state_dict=options.get("state_dict"))
     with overriding(model, get_adapter_state_dict=lambda **_: state):
         if model.should_save_on_this_rank(options.get("is_main_process", True)):
@@ -70,7 +73,7 @@ def save_sharded_adapters(
 
 
 def _block_of(name: str) -> str:
-    """The numbered layer that holds it, or else its module."""
+    """The name of the numbered layer that holds the tensor, or else of its module."""
     layer = re.match(r".*?\.\d+\.", name)
     return layer[0] if layer else name.rpartition(".")[0]
 
@@ -115,13 +118,13 @@ def _files(blocks: Iterator[dict[str, Tensor]], most: int) -> Iterator[dict[str,
                 tensors, size = {}, 0
             size += block[name].nbytes
             # A copy, where it is a view: safetensors refuses tensors that share their memory.
-            tensors[name] = _alone(block.pop(name))
+            tensors[name] = _with_own_storage(block.pop(name))
     yield tensors
 
 
-def _alone(tensor: Tensor) -> Tensor:
-    is_alone = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
-    return tensor if is_alone else tensor.clone(memory_format=torch.contiguous_format)
+def _with_own_storage(tensor: Tensor) -> Tensor:
+    owns_storage = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+    return tensor if owns_storage else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _name_the_files(

@@ -1,1 +1,4 @@
-"""What `load_model` opens. Each `ModelFile` in a module here adds a file format."""
+"""The sources that `load_model` opens.
+
+To add a file format, add a module here with a subclass of `ModelFile`. It is found automatically.
+"""

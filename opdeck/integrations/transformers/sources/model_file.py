@@ -1,4 +1,4 @@
-"""What a file format must say of itself for `load_model` to open it."""
+"""The interface that a file format implements for `load_model` to open it."""
 
 import abc
 from collections.abc import Callable, Mapping
@@ -27,7 +27,7 @@ class Deferred:
 class ModelFile(abc.ABC):
     """A model in one file that `from_pretrained` cannot read. Every error names the file."""
 
-    # opdeck chose its codes, so `quantize` and `exclude` have nothing left to decide.
+    # Whether opdeck quantized it, in which case `quantize` and `exclude` can change nothing.
     is_opdecks: ClassVar[bool] = False
 
     def __init__(self, path: Path) -> None:
@@ -45,25 +45,25 @@ class ModelFile(abc.ABC):
 
     @abc.abstractmethod
     def read_config(self) -> "PreTrainedConfig":
-        """A new one each time, with its `architectures`."""
+        """A new configuration on each call, with `architectures` set."""
 
     @abc.abstractmethod
     def read_tensors(self, model: "PreTrainedModel") -> Mapping[str, Tensor | Deferred]:
-        """Plain tensors and `QuantizedWeight`s, named as in that model, which is empty.
+        """Plain tensors and `QuantizedWeight` objects, by their names in the empty `model`.
 
-        Only a file with no notes may defer them.
+        They may be `Deferred` only if `read_notes` returns None.
         """
 
     def read_notes(self, config: "PreTrainedConfig") -> Notes | None:
-        """None if all its tensors are floats."""
+        """How the quantized weights are to be loaded, or None if all tensors are floats."""
         return Notes()
 
     def set_generation_config(self, model: "PreTrainedModel") -> None:  # noqa: B027
-        """Gives the loaded model what the file says of generation."""
+        """Applies the file's generation settings to the loaded model."""
 
 
 class SelfContainedFile(ModelFile):
-    """One that holds the tokenizer too. Any other has that beside it."""
+    """A file that also holds the tokenizer. For any other, it lies in the same folder."""
 
     @abc.abstractmethod
     def load_tokenizer(self) -> "PreTrainedTokenizerBase": ...

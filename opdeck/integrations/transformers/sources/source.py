@@ -26,7 +26,7 @@ File = TypeVar("File", bound=ModelFile)
 
 @functools.cache
 def file_formats() -> list[type[ModelFile]]:
-    """Those that the modules of this package define."""
+    """The `ModelFile` classes that the modules of this package define."""
     formats = []
     for module in import_submodules(__package__):
         for _, kind in inspect.getmembers(module, inspect.isclass):
@@ -37,7 +37,7 @@ def file_formats() -> list[type[ModelFile]]:
 
 
 class Source:
-    """It reads a file's header once, and only when it is needed."""
+    """A folder, hub name or file. A file's header is read once, when it is first needed."""
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name)
@@ -64,7 +64,7 @@ class Source:
         return found[0](found[1]) if found else None
 
     def read_config(self) -> "PreTrainedConfig":
-        """A new one each time, as loading changes it."""
+        """A new configuration on each call, since loading modifies it."""
         if self.file:
             return self.file.read_config()
         require_readable_config(self.name)
@@ -72,7 +72,7 @@ class Source:
         return recent_transformers().AutoConfig.from_pretrained(self.name)
 
     def take_settings(self, config: "PreTrainedConfig") -> Settings | None:
-        """How the weights are quantized, or None. `config` no longer says so afterwards."""
+        """The quantization settings, or None for a float model. It removes them from `config`."""
         if self.file:
             if (notes := self.file.read_notes(config)) is None:
                 return None
@@ -127,7 +127,7 @@ class Source:
             return (kind, named) if issubclass(kind, base) else None
         kinds = [kind for kind in file_formats() if issubclass(kind, base)]
         found = [(kind, path) for kind in kinds if (path := kind.find_inside(self.name))]
-        if found[1:]:
+        if len(found) > 1:
             (_, first), (_, second), *_ = sorted(found, key=lambda each: not each[0].is_opdecks)
             raise two_models(self.name, first, second.name)
         return found[0] if found else None

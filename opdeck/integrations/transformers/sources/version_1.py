@@ -1,4 +1,8 @@
-"""The one file in which opdeck's first release saved a model."""
+"""`opdeck.safetensors`, the single file in which opdeck's first release saved a model.
+
+Saving the loaded model converts it. A folder that also holds other weights is rejected as
+ambiguous, but the file still opens by its own path.
+"""
 
 import copy
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""GGUF's common block types, each as the place of every bit and the scheme that holds it."""
+"""GGUF's common block types, each described by the position of every bit in a block.
+
+From such a description `repacking_of` derives a plan for the `repack` op, which moves the bits into
+a compact packing. writing/packing.py derives the opposite plan.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,7 +20,7 @@ _NOT_FINITE = {16: 0x7C00, 8: 0xFF}
 
 
 class BlockType(NamedTuple):
-    """One block's numbers, each with the bits that the compact packing stores."""
+    """The numbers in one block, each as the list of source bits that make it up when packed."""
 
     nbytes: int
     scheme: Scheme
@@ -35,7 +39,11 @@ class BlockType(NamedTuple):
 
 
 def _numbers(at: int, count: int, width: int, run: int = 1) -> list[Number]:
-    """They start at byte `at`. Those narrower than a byte fill each `run` bytes' low bits first."""
+    """`count` numbers of `width` bits, starting at byte `at`.
+
+    Numbers narrower than a byte fill the low bits of `run` consecutive bytes, then the next higher
+    bits of the same bytes, and so on.
+    """
     if width >= 8:
         starts = [8 * at + index * width for index in range(count)]
     else:
@@ -46,6 +54,7 @@ def _numbers(at: int, count: int, width: int, run: int = 1) -> list[Number]:
 
 
 def _halves(*places: int) -> list[Number]:
+    """The fp16 numbers at those byte offsets."""
     return [_numbers(at, 1, 16)[0] for at in places]
 
 
@@ -58,19 +67,19 @@ def _padded(numbers: Sequence[Number], width: int) -> list[Number]:
 
 
 def _centered(numbers: Sequence[Number], width: int) -> list[Number]:
-    """Each less half its range, in two's complement."""
+    """Subtracts half its range from each unsigned number, giving two's complement."""
     return [low + [~top] * (width - len(low)) for *low, top in numbers]
 
 
 def _top_inverted(number: Number) -> Number:
-    """It negates a float, and turns two's complement into a signed code."""
+    """Flips the top bit, which negates a float and turns two's complement into a signed code."""
     return [*number[:-1], ~number[-1]]
 
 
 def _small(
     nbytes: int, levels: Levels, codes: Sequence[Number], offsets: Sequence[Number] = ()
 ) -> BlockType:
-    """32 codes after an fp16 scale."""
+    """A block of 32 codes after one fp16 scale."""
     return BlockType(nbytes, Scheme(levels, Scales.FLOAT16), codes, _halves(0), offsets)
 
 
@@ -85,7 +94,10 @@ def _five_bits(at: int) -> list[Number]:
 def _with_minima(
     nbytes: int, codes: Sequence[Number], multiples: Sequence[Number], units_at: int
 ) -> BlockType:
-    """`multiples` has those of the scales, and then those of the minima, which are subtracted."""
+    """A K-quant block whose groups each have a scale and a minimum, which is subtracted.
+
+    `multiples` holds the scales and then the minima, as multiples of two fp16 units at `units_at`.
+    """
     scale_unit, minimum_unit = _halves(units_at, units_at + 2)
     multiples, groups = _padded(multiples, 8), len(multiples) // 2
     scheme, units = Scheme(Levels.OFFSETS, Scales.MULTIPLES), [scale_unit]
@@ -94,7 +106,10 @@ def _with_minima(
 
 
 def _six_bit_multiples() -> list[Number]:
-    """Four scales, then four minima, have a byte each. Its top bits belong to the other four."""
+    """The eight 6-bit scales and then the eight minima of Q4_K and Q5_K.
+
+    The first four of each have a byte of their own, whose top two bits belong to the last four.
+    """
     octets, nibbles = _numbers(4, 8, 8), _numbers(12, 8, 4, 4)
     early, late = [each[:6] for each in octets], _joined(nibbles, [each[6:] for each in octets])
     return early[:4] + late[:4] + early[4:] + late[4:]
@@ -124,7 +139,7 @@ def _iq4_xs() -> BlockType:
     return BlockType(136, scheme, _numbers(8, 256, 4, 16), multiples, units=_halves(0))
 
 
-# Each is held at its own size, but for the 2 and 3-bit codes, which take 4.
+# Codes keep their width in memory, except that 2-bit and 3-bit codes take 4 bits.
 BLOCK_TYPES: dict[str, Callable[[], BlockType]] = {
     "Q4_0": lambda: _small(18, Levels.SIGNED, _nibbles(2)),
     "Q4_1": lambda: _small(20, Levels.OFFSETS, _nibbles(4), _halves(2)),
@@ -155,7 +170,7 @@ class Repacking(NamedTuple):
 
 @functools.cache
 def repacking_of(kind: str) -> Repacking:
-    """The items are in the order of ops/linear/packings/compact.py."""
+    """How that block type is repacked. The plan's items are in the order of packings/compact.py."""
     block = BLOCK_TYPES[kind]()
     items = [Item(unit, _NOT_FINITE[len(unit)]) for unit in block.units]
     for first in range(0, len(block.codes), BLOCK):
@@ -167,7 +182,7 @@ def repacking_of(kind: str) -> Repacking:
 
 
 def _lines(codes: Sequence[Number]) -> list[Number]:
-    """A row's four bytes in each line of 32 codes."""
+    """The four bytes that one row contributes to each line of a tile, for a block of 32 codes."""
 
     def line(quads: Sequence[int], part: slice) -> Number:
         columns = ([codes[4 * quad + column][part] for quad in quads] for column in range(4))

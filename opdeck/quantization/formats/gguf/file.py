@@ -18,7 +18,7 @@ from .parts import read_parts
 from .reading import FLOATS, Reader, Rows
 from .vocabulary import Vocabulary
 
-# The other keys that change what llama.cpp computes. Publishers add harmless ones of any name.
+# Keys outside the architecture's prefix that change what llama.cpp computes. Others are ignored.
 _FOREIGN_PREFIXES = ("adapter.", "prism.", "xielu.")
 
 
@@ -36,13 +36,13 @@ class GgufFile:
 
     @property
     def named_architectures(self) -> list[Architecture]:
-        """The known ones that have the name which the file states."""
+        """The known architectures that have the file's `general.architecture` as their name."""
         stated = self.metadata.get("general.architecture")
         return [each for each in self._architectures if each.name == stated]
 
     @functools.cached_property
     def architecture(self) -> Architecture:
-        """It refuses a file that is not one whole model of a known architecture."""
+        """Raises `ValueError` unless the file is a whole model of a known architecture."""
         general = Keys(self.metadata, "general.")
         name = general.get("architecture", str)
         if not (named := self.named_architectures):
@@ -64,7 +64,7 @@ class GgufFile:
         return any(tensor.kind not in FLOATS for tensor in self.tensors.values())
 
     def read(self, name: str, order: Tensor | None = None) -> Tensor:
-        """Floats, or a `QuantizedWeight`. `order` rearranges the first dimension."""
+        """A float tensor or a `QuantizedWeight`. `order` selects from the first dimension."""
         rows, (shape, kind, *_) = self._rows(name, order), self.tensors[name]
         if kind not in FLOATS:
             return self._reader.quantized([rows])
@@ -72,9 +72,10 @@ class GgufFile:
         return values if order is None or len(shape) > 1 else values[order]
 
     def read_joined(self, names: Sequence[str], order: Tensor | None = None) -> Tensor | None:
-        """Matrices, or stacks of them, with their rows joined, if they have one block type.
+        """Concatenates the rows of quantized matrices, or of stacks of them, as it reads them.
 
-        `order` rearranges each matrix's rows.
+        `order` permutes each resulting matrix's rows. Returns None unless the tensors have the same
+        block type and shape, and fill whole tiles.
         """
         infos = [self.tensors[name] for name in names]
         (kind, *other_kinds), shape = {info.kind for info in infos}, infos[0].shape
@@ -86,7 +87,7 @@ class GgufFile:
 
     @contextlib.contextmanager
     def reporting_to(self, on_progress: Callable[[int], object]) -> Iterator[None]:
-        """Within the block, it is called with the bytes of each piece that has been read."""
+        """Within the block, calls `on_progress` with the size of each piece that has been read."""
         before, self._reader.on_progress = self._reader.on_progress, on_progress
         try:
             yield
@@ -95,7 +96,7 @@ class GgufFile:
 
     @contextlib.contextmanager
     def naming_errors(self) -> Iterator[None]:
-        """For a block that reads the file, whose contents may be anything."""
+        """Turns whatever a malformed file raises in the block into a `ValueError` that names it."""
         try:
             yield
         except (ValueError, LookupError, TypeError, RuntimeError, ArithmeticError) as error:

@@ -1,6 +1,7 @@
-"""A GGUF file's metadata and table of tensors, with every size checked against the file's.
+"""Parses a GGUF file's metadata and table of tensors, and checks every size against the file's.
 
-`gguf.GGUFReader` believes any count that it reads, and takes seconds over a large vocabulary.
+opdeck reads versions 2 and 3, little-endian. It does not use `gguf.GGUFReader`, which trusts every
+count that it reads, and takes seconds over a large vocabulary.
 """
 
 import math
@@ -21,8 +22,8 @@ Value = int | float | bool | str | list[int] | list[float] | list[bool] | list[s
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-# Far above any model's, and low enough to walk through at once.
-_MOST_ENTRIES, _MOST_ITEMS, _LONGEST_STRING, _LONGEST_NAME = 2**16, 2**21, 2**26, 2**16
+# These limits are far above any model's needs, and keep a malformed header quick to reject.
+_MAX_ENTRIES, _MAX_ITEMS, _LONGEST_STRING, _LONGEST_NAME = 2**16, 2**21, 2**26, 2**16
 
 
 class TensorInfo(NamedTuple):
@@ -43,7 +44,7 @@ def _identity(file: BinaryIO) -> tuple[int, ...]:
 
 
 class Header:
-    """It keeps the file neither open nor mapped."""
+    """The parsed header of one file. The file is neither kept open nor mapped."""
 
     def __init__(self, path: Path) -> None:
         if not has_magic_bytes(path):
@@ -55,7 +56,7 @@ class Header:
             self._parse()
 
     def mapped(self, name: str, start: int, end: int) -> Tensor:
-        """Some of a tensor's bytes, to copy from. Their pages are let go of with the result."""
+        """Maps a range of a tensor's bytes, to copy from. The mapping ends with the result."""
         first = self._start + self.tensors[name].offset + start
         before = first % mmap.ALLOCATIONGRANULARITY
         with self._path.open("rb") as file:
@@ -73,9 +74,9 @@ class Header:
             is_swapped = version in (2 << 24, 3 << 24)
             cause = "the other byte order" if is_swapped else f"GGUF version {version}"
             raise ValueError(f"it has {cause}")
-        tensor_count = self._count("its number of tensors", _MOST_ENTRIES)
+        tensor_count = self._count("its number of tensors", _MAX_ENTRIES)
         self.metadata: dict[str, Value] = {}
-        for _ in range(self._count("its number of keys", _MOST_ENTRIES)):
+        for _ in range(self._count("its number of keys", _MAX_ENTRIES)):
             key = self._string("a key", _LONGEST_NAME)
             if key in self.metadata:
                 raise ValueError(f"it has the key {key!r} twice")
@@ -89,10 +90,10 @@ class Header:
         self._start = self._check_layout()
 
     def _check_layout(self) -> int:
-        """Where the tensors start. Each must follow the one before it, as llama.cpp requires."""
+        """Returns where the data starts. Tensors must be consecutive, as llama.cpp requires."""
         alignment = self.metadata.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
-            raise ValueError(f"general.alignment is {alignment!r:.40}, and no power of two")
+            raise ValueError(f"general.alignment is {alignment!r:.40}, not a power of two")
         start, expected = self._at + -self._at % alignment, 0
         for name, tensor in self.tensors.items():
             if tensor.offset != expected:
@@ -127,7 +128,7 @@ class Header:
             return self._unpack(_NUMBERS[kind], key)[0]
         if kind == _ARRAY:
             (kind,) = self._unpack("I", key)
-            count = self._count(f"the length of {key}", _MOST_ITEMS)
+            count = self._count(f"the length of {key}", _MAX_ITEMS)
             if kind == _STRING:
                 return self._strings(key, count)
             if kind in _NUMBERS:
@@ -135,7 +136,7 @@ class Header:
         raise ValueError(f"{key} has values of type {kind}")
 
     def _strings(self, key: str, count: int) -> list[str]:
-        """This is where a header's time goes, so it makes no other call of ours."""
+        """Reads an array of strings. This dominates the parsing time, so `_string` is inlined."""
         data, at, strings = self._map, self._at, []
         end = min(len(data), at + _LONGEST_STRING)
         for _ in range(count):

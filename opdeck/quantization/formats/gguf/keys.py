@@ -1,4 +1,4 @@
-"""Reads a GGUF file's keys so that none is passed over unseen."""
+"""Typed access to a GGUF file's metadata, which tracks the keys that have not been read."""
 
 import math
 import warnings
@@ -29,7 +29,7 @@ class Keys:
         return isinstance(self._values.get(key), list)
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
-        """An array with the same value for each layer counts as that value."""
+        """One value. An array that has the same value for every layer counts as that value."""
         value = self._take(key, default)
         if isinstance(value, list) and len(set(value)) == 1:
             value = value[0]
@@ -56,16 +56,16 @@ class Keys:
         return value
 
     def only(self, key: str, *neutral: T) -> None:
-        """For a key that opdeck cannot honour, and the values with which it changes nothing."""
+        """Raises unless the key is absent or has a `neutral` value, the only kind supported."""
         if self.get(key, type(neutral[0]), neutral[0]) not in neutral:
             raise self.refusal(key, f"opdeck can only run {neutral[0]!r}")
 
     def skip(self, *keys: str) -> None:
-        """For keys that change nothing, whatever their values."""
+        """Marks keys as read that have no effect, whatever their values."""
         self.unread -= set(keys)
 
     def skip_as_llama_cpp(self, key: str, neutral: T) -> None:
-        """For a key that converters write, and llama.cpp does not read for this architecture."""
+        """Ignores a key as llama.cpp does for this architecture, and warns unless it is neutral."""
         if (value := self.get(key, type(neutral), neutral)) != neutral:
             warnings.warn(
                 f"llama.cpp does not apply {self.prefix}{key} = {value:g}, and neither does opdeck",

@@ -1,4 +1,7 @@
-"""A model that `llama-gguf-split` has spread over several files."""
+"""A model that `llama-gguf-split` has split into several files.
+
+The format has no checksum, so a part of another model that has the same tensors goes unnoticed.
+"""
 
 import re
 from pathlib import Path
@@ -10,7 +13,7 @@ _PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.A
 
 
 def part_names(name: str) -> list[str]:
-    """The names of all the parts, if that is the name of one, or else only itself."""
+    """The file names of all the parts if `name` is that of one part, and otherwise `[name]`."""
     if not (match := _PART_NAME.fullmatch(name)) or not 1 <= int(match[2]) <= int(match[3]):
         return [name]
     stem, _, count, suffix = match.groups()
@@ -31,7 +34,7 @@ def read_parts(path: Path) -> list[Header]:
         if not path.with_name(name).is_file():
             raise FileNotFoundError(f"{path} is one of {count} parts, and {name} is missing")
     headers, total = [], keys.get("tensors.count", int)
-    homes: dict[str, str] = {}  # the part that has each tensor
+    part_of: dict[str, str] = {}  # the part that has each tensor
     for number, name in enumerate(names):
         try:
             header = named if name == path.name else Header(path.with_name(name))
@@ -39,12 +42,12 @@ def read_parts(path: Path) -> list[Header]:
         except ValueError as error:
             raise ValueError(f"in the part {name}, {error}") from None
         for tensor in header.tensors:
-            if homes.setdefault(tensor, name) != name:
-                raise ValueError(f"the parts {homes[tensor]} and {name} both have {tensor}")
+            if part_of.setdefault(tensor, name) != name:
+                raise ValueError(f"the parts {part_of[tensor]} and {name} both have {tensor}")
         headers.append(header)
-    if len(homes) != total:
+    if len(part_of) != total:
         raise ValueError(
-            f"the parts {names[0]} to {names[-1]} have {len(homes)} tensors, and not {total}"
+            f"the parts {names[0]} to {names[-1]} have {len(part_of)} tensors, and not {total}"
         )
     return headers
 

@@ -29,7 +29,7 @@ def _words(digits: str, letter: str = r"\p{L}", symbols: str = "") -> str:
 
 
 def _words_by_case(digits: str, ending: str = "") -> str:
-    """llama.cpp knows the case of ASCII letters only, and takes any other for both cases."""
+    """llama.cpp knows the case of ASCII letters only, and treats any other as both cases."""
     upper, lower = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
     words = [f"{_LEAD}{upper}*{lower}+{ending}", f"{_LEAD}{upper}+{lower}*{ending}"]
     return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])

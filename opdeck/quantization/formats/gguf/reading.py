@@ -1,4 +1,4 @@
-"""Copies a tensor's rows from its file into their final memory, a few megabytes at a time."""
+"""Copies a tensor's rows from the file into their final memory, mapping 32 MB at a time."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +28,7 @@ class Rows(NamedTuple):
 
     header: Header
     name: str
-    numbers: Tensor  # `[rows]`, or `[matrices, rows]` in a stack, whose rows are counted through
+    numbers: Tensor  # `[rows]`, or `[matrices, rows]` with a stack's rows numbered consecutively
 
     @property
     def info(self) -> TensorInfo:
@@ -41,7 +41,7 @@ class Reader:
         self.on_progress: Callable[[int], object] = lambda nbytes: None
 
     def floats(self, rows: Rows) -> Tensor:
-        """As `[rows, columns]`."""
+        """The rows of a float tensor, as `[rows, columns]`."""
         numbers, dtype = rows.numbers.flatten(), FLOATS[rows.info.kind]
         out = self._memory.empty(len(numbers), rows.info.shape[-1] * dtype.itemsize)
         for run, source, within in self._pieces(rows, numbers, _PIECE_BYTES):
@@ -49,9 +49,9 @@ class Reader:
         return out.view(dtype)
 
     def quantized(self, parts: Sequence[Rows], order: Tensor | None = None) -> QuantizedWeight:
-        """Each matrix has the rows of every part in turn, or those rearranged by `order`.
+        """One weight whose matrices have the rows of all `parts`, permuted by any `order`.
 
-        All parts but the last fill whole tiles.
+        Every part but the last must fill whole tiles.
         """
         name, (shape, kind, *_) = parts[0].name, parts[0].info
         if len(shape) not in (2, 3):
@@ -60,13 +60,16 @@ class Reader:
         if kind not in BLOCK_TYPES and kind not in WIDENINGS:
             raise ValueError(f"its tensor {name} has the type {kind}, which opdeck does not read")
         scheme, bits, group_size, *_ = WIDENINGS.get(kind) or repacking_of(kind)
-        heights = [part.numbers.shape[-1] for part in parts]
-        layout = Layout(sum(heights), shape[-1], bits, group_size)
+        layout = Layout(sum(part.numbers.shape[-1] for part in parts), shape[-1], bits, group_size)
         packed = self._memory.empty(*parts[0].numbers.shape[:-1], *shape_of(layout, scheme))
-        if order is not None:
-            self._mingle(parts, order, packed)
-            return from_matrix(PackedMatrix([packed], scheme.packing, layout), torch.float32)
-        shares = packed.split([-(-height // TILE) for height in heights], -2)
+        if order is None:
+            self._repack_in_sequence(parts, packed)
+        else:
+            self._repack_permuted(parts, order, packed)
+        return from_matrix(PackedMatrix([packed], scheme.packing, layout), torch.float32)
+
+    def _repack_in_sequence(self, parts: Sequence[Rows], packed: Tensor) -> None:
+        shares = packed.split([-(-part.numbers.shape[-1] // TILE) for part in parts], -2)
         for part, share in zip(parts, shares, strict=True):
             if share.is_contiguous() and part.numbers.shape[-1] % TILE == 0:
                 self._repack(part, part.numbers.flatten(), share.flatten(0, -2))
@@ -75,7 +78,6 @@ class Reader:
             else:
                 for numbers, tiles in zip(part.numbers, share, strict=True):
                     self._repack(part, numbers, tiles)
-        return from_matrix(PackedMatrix([packed], scheme.packing, layout), torch.float32)
 
     def _repack(self, rows: Rows, numbers: Tensor, tiles: Tensor) -> None:
         is_widened = rows.info.kind in WIDENINGS
@@ -83,22 +85,24 @@ class Reader:
         for run, source, within in self._pieces(rows, numbers, size):
             _convert(tiles[run.start // TILE : run.stop // TILE], source, within, [rows])
 
-    def _mingle(self, parts: Sequence[Rows], order: Tensor, packed: Tensor) -> None:
-        """A tile has rows of several parts, so each matrix's blocks are first copied together."""
+    def _repack_permuted(self, parts: Sequence[Rows], order: Tensor, packed: Tensor) -> None:
+        """For tiles that mix rows of several parts: each matrix's blocks are first concatenated."""
         for index, tiles in enumerate(packed.view(-1, *packed.shape[-2:])):
-            blocks = [
-                source.index_select(0, within)
-                for part in parts
-                for _, source, within in self._pieces(
-                    part, torch.atleast_2d(part.numbers)[index], _PIECE_BYTES
-                )
-            ]
+            blocks = []
+            for part in parts:
+                numbers = torch.atleast_2d(part.numbers)[index]
+                for _, source, within in self._pieces(part, numbers, _PIECE_BYTES):
+                    blocks.append(source.index_select(0, within))
             _convert(tiles, torch.cat(blocks), order, parts)
 
     def _pieces(
         self, rows: Rows, numbers: Tensor, size: int
     ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Each run of `numbers`, with the mapped rows that it needs and its numbers among those."""
+        """Splits the row numbers into pieces of about `size` bytes.
+
+        Yields each piece's slice of `numbers`, the mapped rows that it spans, and its indices in
+        those.
+        """
         height = math.prod(rows.info.shape[:-1])
         width = rows.info.nbytes // height
         step = max(size // width // TILE, 1) * TILE
@@ -113,7 +117,7 @@ class Reader:
 
 
 def _convert(tiles: Tensor, source: Tensor, numbers: Tensor, parts: Sequence[Rows]) -> None:
-    """Fills the tiles with those rows of `source`, which has blocks from the parts."""
+    """Fills `tiles` from the rows `numbers` of `source`, which holds the parts' raw blocks."""
     if (kind := parts[0].info.kind) in WIDENINGS:
         is_damaged = widen(tiles, source[numbers], kind)
     else:

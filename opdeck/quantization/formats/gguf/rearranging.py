@@ -1,4 +1,4 @@
-"""Reorders a tensor. A quantized matrix, or a stack of them, is never rounded again."""
+"""Permutes a tensor's rows or columns. A quantized weight is never rounded again."""
 
 from collections.abc import Callable
 from typing import TypeGuard
@@ -43,7 +43,7 @@ def take_rows(tensor: Tensor, order: Tensor | None, axis: int) -> Tensor:
 
 
 def take_columns(tensor: Tensor, order: Tensor | None) -> Tensor:
-    """Groups move with their scales. Scales that shared a unit become floats."""
+    """Permutes the columns. Groups move with their scales, which become fp32 if they had units."""
     if order is None:
         return tensor
     if not _has_plain_codes(tensor) or not (size := _longest_run(order, tensor)):
@@ -64,7 +64,7 @@ def take_columns(tensor: Tensor, order: Tensor | None) -> Tensor:
 
 
 def _longest_run(order: Tensor, weight: QuantizedWeight) -> int:
-    """The size of the groups that such an order keeps whole, or 0 if there is none."""
+    """The largest group size that the permutation keeps intact, or 0 if there is none."""
     for size in (weight.group_size, BLOCK, HALF_BLOCK):
         is_possible = size != HALF_BLOCK or weight.matrix.compact_packing is not None
         if is_possible and len(order) % size == 0:

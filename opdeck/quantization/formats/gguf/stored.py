@@ -1,4 +1,4 @@
-"""How a parameter is stored in a file. Each rule is data, and works in both directions."""
+"""Rules for how a model's parameter is stored in a GGUF file. Each works in both directions."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from .settings.part import Config, Shape
 
 
 class Tensors(Protocol):
-    """A file's, as `GgufFile` reads them."""
+    """Reads a file's tensors, as `GgufFile` does."""
 
     def read(self, name: str, order: Tensor | None = None) -> Tensor: ...
 
@@ -21,6 +21,8 @@ class Tensors(Protocol):
 
 
 class Values(NamedTuple):
+    """An elementwise transform of a parameter's values, and its inverse."""
+
     to_file: Callable[[Tensor], Tensor]
     from_file: Callable[[Tensor], Tensor]
 
@@ -31,27 +33,30 @@ DECAY = Values(lambda logarithm: -logarithm.exp(), lambda stored: (-stored).log(
 
 @dataclass(frozen=True, eq=False)
 class Stored:
-    """A stack of matrices has a row for each output here, whichever way its module holds it."""
+    """How one parameter maps to tensors of the file.
 
-    # Its tensors, without `blk.N.`. Several have equal shares of its rows. With none, the `gguf`
-    # package names it.
+    Rows are outputs here, also in a stack of experts whose module holds it transposed.
+    """
+
+    # The tensors' names, without `blk.N.`. If there are several, they split the rows equally. If
+    # there is none, the `gguf` package supplies the name.
     names: tuple[str, ...] = ()
-    rows: Tensor | None = None  # for each of its rows, the one among those of its tensors
-    columns: Tensor | None = None  # likewise
+    rows: Tensor | None = None  # for each row of the parameter, its index in the file
+    columns: Tensor | None = None  # the same for the columns
     values: Values | None = None
     shape: Shape | None = None  # in the file, if that differs. One length may be -1.
     default: float | None = None  # the value of each element, if a file may leave it out
-    otherwise: "Stored | None" = None  # for a file that holds its tensors, and not the usual ones
+    otherwise: "Stored | None" = None  # an alternative, used if the file has its tensors
 
     def shapes(self, own: Shape) -> list[Shape]:
-        """Of its tensors, from the parameter's."""
+        """The shapes of the file's tensors, from the parameter's."""
         shape = list(torch.empty(own, device="meta").view(self.shape or own).shape)
         shape[self._row_axis(shape)] //= len(self.names)
         return [tuple(shape)] * len(self.names)
 
     def read(self, file: Tensors, own: Shape) -> Tensor:
-        """A quantized matrix keeps its codes."""
-        if not self.names[1:]:
+        """The parameter, of shape `own`. A quantized matrix keeps its codes."""
+        if len(self.names) == 1:
             values = file.read(self.names[0], self.rows)
         elif (joined := file.read_joined(self.names, self.rows)) is not None:
             values = joined
@@ -64,24 +69,25 @@ class Stored:
         return self.values.from_file(values) if self.values else values
 
     def write(self, parameter: Tensor) -> list[Tensor]:
-        """Its tensors. A quantized matrix keeps its codes."""
+        """The file's tensors for that parameter. A quantized matrix keeps its codes."""
         values = self.values.to_file(floats(parameter)) if self.values else parameter
         values = floats(values).reshape(self.shape) if self.shape else values
         axis = self._row_axis(values.shape)
         values = take_columns(values, _inverse(self.columns))
         values = take_rows(values, _inverse(self.rows), axis)
-        return list(values.chunk(len(self.names), axis)) if self.names[1:] else [values]
+        return list(values.chunk(len(self.names), axis)) if len(self.names) > 1 else [values]
 
     def _row_axis(self, shape: Shape | list[int]) -> int:
-        """A stack has its experts first, and so has a bias with a row for each of them."""
+        """1 for a stack of experts and for their biases, whose first axis is the expert."""
         return int(len(shape) == 3 or (len(shape) == 2 and self.names[0].endswith("_exps.bias")))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class KeysAndValues(Stored):
-    """DeepSeek's matrix that expands both, as two stacks with a matrix for each head.
+    """DeepSeek's `kv_b_proj`, which the file has as two stacks with a matrix for each head.
 
-    The keys' are transposed, so their blocks run along our columns. It is therefore held in float.
+    The keys' stack is transposed, so its blocks run along the wrong axis, and the parameter is held
+    in float.
     """
 
     heads: int
@@ -111,7 +117,7 @@ def transposed_order(*shape: int) -> Tensor:
 
 
 def interleaved_rotary(config: Config) -> dict[str, Stored]:
-    """Where llama.cpp rotates neighbours, and transformers a head's halves."""
+    """Permutes Q and K, as llama.cpp rotates adjacent pairs and transformers a head's halves."""
     rules = {}
     for name, heads in {"q": config.num_attention_heads, "k": config.num_key_value_heads}.items():
         rows = transposed_order(heads, head_size(config) // 2, 2)

@@ -1,6 +1,7 @@
-"""A GGUF file's vocabulary as a `tokenizers.Tokenizer` that gives llama.cpp's ids.
+"""Builds a `tokenizers.Tokenizer` that gives llama.cpp's ids from a GGUF file's vocabulary.
 
-It is made of that library's own parts, so that a saved folder opens without opdeck.
+It uses only that library's own components, so that a saved copy opens without opdeck. Three kinds
+are read: SentencePiece (`llama`), byte-level BPE (`gpt2`) and Gemma 4's BPE (`gemma4`).
 """
 
 import re
@@ -22,9 +23,8 @@ from tokenizers import (
 from .header import Value
 from .keys import Keys
 from .pre_tokenizers import PRE_TOKENIZERS
-from .vocabulary import CONTROL, UNKNOWN, USER_DEFINED, Vocabulary
+from .vocabulary import ADDED_TYPES, SPACE, USER_DEFINED, Vocabulary
 
-_SPACE = "▁"
 _NAMED_ROLES = ("bos", "eos", "unknown", "padding")
 # llama.cpp reads these for other kinds of tokenizer only, or not at all.
 _WITHOUT_EFFECT = (
@@ -50,14 +50,14 @@ def read_tokenizer(metadata: Mapping[str, Value]) -> StoredTokenizer:
         raise keys.refusal("model", f"opdeck reads the tokenizers {', '.join(builders)}")
     _check_tokens(vocabulary)
     tokenizer, adds_bos = builders[vocabulary.model](vocabulary)
-    _add_whole_tokens(tokenizer, vocabulary, Keys(metadata, "general.").get("name", str, ""))
-    # Early Gemma 4 files deny it by mistake, and llama.cpp overrules them.
+    _register_added_tokens(tokenizer, vocabulary, Keys(metadata, "general.").get("name", str, ""))
+    # Early Gemma 4 files set add_bos_token to false by mistake, and llama.cpp overrides that.
     adds = {"bos": keys.get("add_bos_token", bool, adds_bos) or vocabulary.model == "gemma4"}
     adds["eos"] = keys.get("add_eos_token", bool, False)
     keys.skip(*_WITHOUT_EFFECT, *filter(_OTHER_ROLES.fullmatch, keys.unread))
     keys.refuse_unread()
 
-    texts = {role: _text_to_name(tokenizer, vocabulary, role) for role in _NAMED_ROLES}
+    texts = {role: _special_token(tokenizer, vocabulary, role) for role in _NAMED_ROLES}
     added = [role for role in adds if adds[role]]
     tokenizer.post_processor = _post_processor(vocabulary, added)
     return StoredTokenizer(tokenizer, texts, added, _chat_templates(metadata))
@@ -78,11 +78,11 @@ def _sentencepiece(vocabulary: Vocabulary) -> tuple[Tokenizer, bool]:
     unknown = vocabulary.tokens[vocabulary.roles["unknown"]]
     merges = _merges_by_score(vocabulary)
     tokenizer = Tokenizer(models.BPE(vocabulary.ids, merges, unk_token=unknown, byte_fallback=True))
-    escape: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
+    escape: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
     decode = _unescaping()
 
-    if vocabulary.keys.get("add_space_prefix", bool, True):  # also after each whole token
-        escape.append(normalizers.Prepend(_SPACE))
+    if vocabulary.keys.get("add_space_prefix", bool, True):  # also after each added token
+        escape.append(normalizers.Prepend(SPACE))
         decode.append(decoders.Strip(" ", left=1))
     vocabulary.keys.skip("metaspace.prepend_scheme")
     tokenizer.normalizer = normalizers.Sequence(escape)
@@ -91,7 +91,7 @@ def _sentencepiece(vocabulary: Vocabulary) -> tuple[Tokenizer, bool]:
 
 
 def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
-    """llama.cpp joins the neighbours that make the best token, and the leftmost of equals."""
+    """BPE merges that follow llama.cpp, which joins the best-scoring pair, leftmost on a tie."""
     keys, tokens, ids = vocabulary.keys, vocabulary.tokens, vocabulary.ids
     scores = keys.array("scores", float, [0.0] * len(tokens))
     if len(scores) < len(tokens):
@@ -104,12 +104,12 @@ def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     ]
     if len(merges) > 1 and len(set(scores)) == 1:
         warnings.warn(
-            "this GGUF vocabulary has lost its scores, so llama.cpp splits text otherwise than the "
+            "this GGUF vocabulary has lost its scores, so llama.cpp splits text unlike the "
             "model's own tokenizer; opdeck follows the order of the tokens, as that tokenizer does",
             stacklevel=1,
         )
         # SentencePiece joins runs of spaces last.
-        return sorted(merges, key=lambda pair: not "".join(pair).strip(_SPACE))
+        return sorted(merges, key=lambda pair: not "".join(pair).strip(SPACE))
     # Among equals, the pair with the longer left part is the one that has grown from the left.
     return sorted(merges, key=lambda pair: (-scores[ids["".join(pair)]], -len(pair[0])))
 
@@ -131,9 +131,9 @@ def _byte_level(vocabulary: Vocabulary) -> tuple[Tokenizer, bool]:
     spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, spelling])
 
-    # A whole token is plain text, but one such as "ü" would be decoded as if it spelled a byte.
+    # An added token is plain text, but one such as "ü" would be decoded as if it spelled a byte.
     alphabet, respellings = set(spelling.alphabet()), []
-    for _, text in _whole_tokens(vocabulary):
+    for _, text in _added_tokens(vocabulary):
         if not text.isascii() and alphabet.issuperset(text):
             spelled = spelling.pre_tokenize_str(text)[0][0]
             respellings.append(decoders.Replace(Regex(rf"\A{re.escape(text)}\z"), spelled))
@@ -147,19 +147,19 @@ def _gemma4(vocabulary: Vocabulary) -> tuple[Tokenizer, bool]:
     vocabulary.keys.only("add_space_prefix", False)
     vocabulary.keys.only("metaspace.prepend_scheme", "never")
     tokenizer = Tokenizer(models.BPE(ids, _listed_merges(vocabulary), byte_fallback=True))
-    tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
+    tokenizer.normalizer = normalizers.Replace(" ", SPACE)
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
     tokenizer.decoder = decoders.Sequence(_unescaping())
     return tokenizer, True
 
 
 def _unescaping() -> list[decoders.Decoder]:
-    return [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
 
 
 def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     merges, ids = [], vocabulary.ids
-    for merge in dict.fromkeys(vocabulary.keys.array("merges", str)):  # the first of two counts
+    for merge in dict.fromkeys(vocabulary.keys.array("merges", str)):  # duplicates are dropped
         left, _, right = merge.partition(" ")
         if left not in ids or right not in ids or left + right not in ids:
             raise ValueError(f"tokenizer.ggml.merges has {merge!r}, which is not among its tokens")
@@ -167,14 +167,14 @@ def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     return merges
 
 
-def _whole_tokens(vocabulary: Vocabulary) -> list[tuple[int, str]]:
-    """The type and text of each token that is found in a text before it is split."""
+def _added_tokens(vocabulary: Vocabulary) -> list[tuple[int, str]]:
+    """The type and text of each added token."""
     pairs = zip(vocabulary.types, vocabulary.tokens, strict=True)
-    return [(kind, text) for kind, text in pairs if kind in (UNKNOWN, CONTROL, USER_DEFINED)]
+    return [(kind, text) for kind, text in pairs if kind in ADDED_TYPES]
 
 
-def _add_whole_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary, model_name: str) -> None:
-    # Phi-3's swallow the white space after them. llama.cpp knows that by the model's name.
+def _register_added_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary, model_name: str) -> None:
+    # Phi-3's added tokens strip the white space after them. llama.cpp goes by the model's name.
     is_phi3 = re.search("phi-?3", model_name.lower()) is not None
     tokens = [
         AddedToken(
@@ -183,19 +183,23 @@ def _add_whole_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary, model_name: 
             normalized=False,
             special=kind != USER_DEFINED,
         )
-        for kind, text in _whole_tokens(vocabulary)
+        for kind, text in _added_tokens(vocabulary)
     ]
     tokenizer.add_tokens(tokens)
 
 
-def _text_to_name(tokenizer: Tokenizer, vocabulary: Vocabulary, role: str) -> str | None:
-    """A special token is found in any text, so an ordinary word must not be named."""
+def _special_token(tokenizer: Tokenizer, vocabulary: Vocabulary, role: str) -> str | None:
+    """The text of the special token for that role, or None if the token is an ordinary word.
+
+    transformers matches special tokens anywhere in a text, which would change how that word is
+    split.
+    """
     if (id := vocabulary.roles.get(role)) is None:
         return None
     text = vocabulary.tokens[id]
-    is_whole = vocabulary.types[id] in (UNKNOWN, CONTROL, USER_DEFINED)
+    is_added = vocabulary.types[id] in ADDED_TYPES
     is_marker = role in ("bos", "eos") and len(tokenizer.encode(text).ids) > 2
-    return text if is_whole or is_marker else None
+    return text if is_added or is_marker else None
 
 
 def _post_processor(vocabulary: Vocabulary, roles: list[str]) -> processors.TemplateProcessing:

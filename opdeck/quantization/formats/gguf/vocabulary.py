@@ -1,11 +1,13 @@
-"""A GGUF file's tokens and their roles. Like llama.cpp, it knows some roles by a token's text."""
+"""A GGUF file's tokens and their roles. Like llama.cpp, it infers some roles from the text."""
 
 from collections.abc import Mapping
 
 from .header import Value
 from .keys import Keys
 
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # the types of token
+ADDED_TYPES = (UNKNOWN, CONTROL, USER_DEFINED)  # these are matched in a text before it is split
+SPACE = "▁"  # SentencePiece's spelling of a space
 
 _DEFAULT_IDS = {"llama": {"bos": 1, "eos": 2, "unknown": 0}, "gpt2": {"bos": 11, "eos": 11}}
 # The roles that a file may leave out, and the texts that then fill them.
@@ -28,12 +30,12 @@ _STOP_TEXTS = (
     *("<EOT>", "_<EOT>", "[EOT]", "<end_of_turn>", "<turn|>", "<end_of_utterance>", "[e~["),
     *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
 )
-# OpenAI's harmony format. Its readers need these marks in the text.
+# The markers of OpenAI's harmony format, which its parsers need to see in the decoded text.
 _ALWAYS_SHOWN = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
 
 
 class Vocabulary:
-    """It reads any kind of tokenizer, since a model needs its stop tokens even without one."""
+    """Reads any kind of vocabulary, since a model needs its stop tokens even with no tokenizer."""
 
     def __init__(self, metadata: Mapping[str, Value]) -> None:
         self.keys = keys = Keys(metadata, "tokenizer.ggml.")
@@ -50,7 +52,7 @@ class Vocabulary:
         self._mark(self._ids_of(*_ALWAYS_SHOWN), USER_DEFINED)
 
     def _find_roles(self) -> dict[str, int]:
-        """An id outside the vocabulary counts as absent."""
+        """The token id for each role. An id outside the vocabulary counts as absent."""
         roles = {}
         for role in ("bos", "eos", "eot", "eom", "unknown", "padding", *_TEXTS):
             keys = [f"{name}_token_id" for name in (_EARLIER_NAMES.get(role), role) if name]
@@ -64,7 +66,7 @@ class Vocabulary:
         return roles
 
     def _find_stops(self) -> list[int]:
-        """The end-of-sequence token comes first."""
+        """The tokens at which llama.cpp stops generating, with the end-of-sequence token first."""
         by_text = self._ids_of(*_STOP_TEXTS)
         self._mark(by_text, CONTROL)
         by_role = [self.roles[role] for role in _STOP_ROLES if role in self.roles]
@@ -81,7 +83,7 @@ class Vocabulary:
         return [self.ids[text] for text in texts if text in self.ids]
 
     def _valid(self, ids: list[int]) -> list[int]:
-        """A file may have ids and no tokens."""
+        """The ids that are in the vocabulary. A file with no tokens may still state ids."""
         return [id for id in ids if id >= 0 and (id < len(self.tokens) or not self.tokens)]
 
     def _mark(self, ids: list[int], kind: int) -> list[int]:

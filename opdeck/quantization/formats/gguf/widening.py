@@ -1,6 +1,7 @@
-"""The rarer block types, whose codes are recovered from the `gguf` package's dequantizer.
+"""Reads the rarer block types, by recovering their codes from the `gguf` package's dequantizer.
 
-In each of them, the values of a group are small whole multiples of one number.
+In each of these types, the values of a group are small integer multiples of one scale. They are
+held exactly, in wider codes than the file has.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from opdeck.ops.linear.packings.compact import to_compact
 from opdeck.ops.linear.packings.layout import Codes, Layout
 from opdeck.ops.linear.packings.schemes import Levels, Scales, Scheme
 
-# Every value is a whole number of these, and less than 2 ** 63 of them.
+# Every value is an integer multiple of this, and that integer fits in 64 bits.
 _GRAIN = 2.0**-30
 
 
@@ -42,7 +43,7 @@ WIDENINGS = {
 
 
 def widen(out: Tensor, rows: Tensor, kind: str) -> bool:
-    """Fills compact tiles from rows of blocks. It gives True if a scale is not finite."""
+    """Fills compact tiles from rows of raw blocks. Returns True if a scale is not finite."""
     scheme, bits, group_size = WIDENINGS[kind]
     shares = rows.chunk(torch.get_num_threads())
     with ThreadPoolExecutor(len(shares)) as pool:  # numpy itself uses one thread

@@ -1,4 +1,8 @@
-"""Writes a transformers model and its tokenizer as a GGUF file."""
+"""Writes a transformers model and its tokenizer as a GGUF file.
+
+A file is written only if its keys read back as the model's configuration (checking.py), and its
+vocabulary as the tokenizer. It is written beside its name, as `.NAME.*.partial`, and then renamed.
+"""
 
 import contextlib
 import warnings
@@ -31,13 +35,13 @@ def save_gguf(
 
 
 def check_name(path: Path) -> None:
-    """A whole file in the place of a part would leave the other parts of no use."""
+    """Rejects the name of a split model's part, whose replacement would break the other parts."""
     if len(part_names(path.name)) > 1:
         raise ValueError(f"{path} is named as a part of a split model, and opdeck writes one file")
 
 
 def inspect_gguf(model: "PreTrainedModel", tokenizer: TokenizerSource) -> Contents:
-    """Raises as `save_gguf` would for anything but a weight's values. The model may be empty."""
+    """Runs all of `save_gguf`'s checks that need no weights, so the model may be empty."""
     with _refusing(model), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the save will give them
         return Contents(model, tokenizer)

@@ -1,4 +1,4 @@
-"""Holds the model that a file's settings describe against the one that is being written."""
+"""Checks that the settings to be written would read back as the model that is being saved."""
 
 import copy
 import dataclasses
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 Difference = tuple[str, object, object]  # a setting, the model's value and the file's
 
-# Settings are compared by their values, but for these.
+# The settings that are not compared by their values.
 _WITHOUT_EFFECT = {
     *("initializer_range", "pretraining_tp", "use_cache", "output_router_logits"),
     *("attention_dropout", "resid_pdrop", "embd_pdrop", "router_aux_loss_coef"),
@@ -48,7 +48,7 @@ _ACTIVATIONS = ("hidden_act", "hidden_activation")
 
 
 class _Unwritten(GgufFile):
-    """What the reader of settings will find in the file."""
+    """The file that is about to be written, as far as the reader of settings looks at it."""
 
     def __init__(
         self, keys: dict[str, Value], shapes: Mapping[str, Shape], factors: Mapping[str, Tensor]
@@ -66,9 +66,9 @@ def require_same_model(
     shapes: Mapping[str, Shape],
     factors: Mapping[str, Tensor],
 ) -> None:
-    """`factors` are the tensors that are settings. The error names the first that differs."""
+    """Raises for the first difference. `factors` are the tensors that are settings."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # they are for those who open a file
+        warnings.simplefilter("ignore")  # the reader's warnings do not concern the writer
         file = _Unwritten(keys, shapes, factors)
         settings = read_file(file).settings
     stored = empty_model(recent_transformers().AutoConfig.for_model(**settings))
@@ -78,12 +78,13 @@ def require_same_model(
         _rotations(own, stored),
         _shapes(shapes, factors, placements(file.architecture, stored)),
     )
-    for name, wanted, found in differences:
+    if difference := next(differences, None):
+        name, wanted, found = difference
         raise ValueError(f"its {name} is {wanted!r:.200}, and the file's would be {found!r:.200}")
 
 
 def _values(own: "PreTrainedConfig", stored: "PreTrainedConfig") -> Iterator[Difference]:
-    """A setting that a later transformers adds is refused, unless it has its default."""
+    """Compares every setting, so that one from a later transformers must have its default."""
     wanted, found = _settings(own), _settings(stored)
     for name in sorted(wanted.keys() & found.keys()):  # the file's may be of a plainer type
         is_same = _is_same_activation if name in _ACTIVATIONS else _is_same
@@ -92,7 +93,7 @@ def _values(own: "PreTrainedConfig", stored: "PreTrainedConfig") -> Iterator[Dif
 
 
 def _settings(config: "PreTrainedConfig") -> dict[str, Any]:
-    """With one spelling for the values that mean the same."""
+    """The settings to compare by value, with equivalent values normalized."""
     common = dataclasses.fields(recent_transformers().PreTrainedConfig)
     names = {field.name for field in dataclasses.fields(config)} - {field.name for field in common}
     names -= _WITHOUT_EFFECT | _IN_THE_VOCABULARY | _IN_THE_SHAPES | _COMPARED_BY_EFFECT
@@ -120,7 +121,7 @@ def _is_same(wanted: object, found: object) -> bool:
 
 
 def _is_same_activation(wanted: object, found: object) -> bool:
-    """GELU counts as its approximation, as in llama.cpp."""
+    """Compares by value. GELU counts as equal to its tanh approximation, as in llama.cpp."""
     functions = recent_transformers().activations.ACT2FN
     x = torch.linspace(-20, 20, 401, device="cpu")
     return wanted == found or torch.allclose(functions[wanted](x), functions[found](x), atol=1e-3)
@@ -134,7 +135,7 @@ def _windows(own: "PreTrainedConfig", stored: "PreTrainedConfig") -> Iterator[Di
 
 
 def _layers(config: "PreTrainedConfig") -> list[int | str | None]:
-    """The window of each that attends, and the type of any other."""
+    """The sliding window of each attention layer, and the type of every other layer."""
     window = getattr(config, "sliding_window", None)
     if window and window >= config.max_position_embeddings:
         window = None
@@ -172,7 +173,7 @@ def _rotation(model: "PreTrainedModel", layer_type: str | None, length: int) -> 
 def _shapes(
     shapes: Mapping[str, Shape], factors: Mapping[str, Tensor], places: Mapping[str, Placement]
 ) -> Iterator[Difference]:
-    """Against the tensors that the reader will look for."""
+    """Compares the tensors to be written with those that the reader will look for."""
     unplaced = {name: shape for name, shape in shapes.items() if name not in factors}
     for place in places.values():
         for name, shape in place.tensors.items():

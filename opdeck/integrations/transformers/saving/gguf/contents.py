@@ -37,12 +37,12 @@ _FILE_TYPES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "M
 
 # The tensors that each parameter became, by its name in the model.
 Written = dict[str, list[Entry]]
-# It may quantize a matrix in the file's layout, and gets the name of the parameter that has it.
+# Gets a parameter's name and a matrix in the file's layout. Returns it, or a quantized version.
 Fitter = Callable[[str, Tensor], Tensor]
 
 
 class Contents:
-    """It is checked as it is made. That reads no weight, so the model may be empty."""
+    """What a model's file will hold. Creating it checks the model, but reads no weight."""
 
     def __init__(self, model: "PreTrainedModel", tokenizer: TokenizerSource) -> None:
         require("gguf", "gguf")
@@ -62,7 +62,7 @@ class Contents:
         self._metadata = keys | {key: as_stored(value) for key, value in vocabulary.items()}
 
     def keeps_codes(self) -> set[str]:
-        """The parameters whose blocks, if they had any, would reach the file as they are."""
+        """The parameters that would keep their codes in the file, if they were quantized."""
         return {
             self._decoder.own_names[name]
             for name, place in self._places.items()
@@ -72,7 +72,7 @@ class Contents:
         }
 
     def write(self, path: Path, fit: Fitter | None) -> Written:
-        """The types come before the data in a file, so it goes through the weights twice."""
+        """Passes over the weights twice, since a file lists all the types before any data."""
         encodings, fitted = {}, {}
         for name, values, parameter in self._tensors():
             if not is_block_matrix(name, values.shape):
@@ -100,7 +100,7 @@ class Contents:
         }
 
     def _tensors(self) -> Iterator[tuple[str, Tensor, str]]:
-        """Each with the name of its parameter."""
+        """Each tensor's name in the file, its values, and the name of its parameter."""
         for name, factors in self._factors.items():
             yield name, factors, ""
         for name, place in self._places.items():
@@ -123,7 +123,7 @@ class Contents:
 
 
 def _summary(entries: Mapping[str, Entry]) -> dict[str, Value]:
-    """What programs show of a file."""
+    """The descriptive keys that other programs display."""
     gguf = require("gguf", "gguf")
     weights: Counter[str] = Counter()
     for entry in entries.values():

@@ -25,23 +25,27 @@ if TYPE_CHECKING:
 def convert_to_gguf(
     source: Source, path: Path, mode: str | None, exclude: Iterable[str], observer: "Observer"
 ) -> tuple["PreTrainedModel", Written]:
-    """What the file cannot hold is refused before a weight is read."""
+    """Loads, quantizes and writes a model.
+
+    An unsupported one is rejected before any weight loads.
+    """
     check_name(path)
     empty, tokenizer = empty_model_of(source), source.load_tokenizer()
     keeps_codes = inspect_gguf(empty, tokenizer).keeps_codes()
-    by_choice, exclude, late = left_out(empty, exclude), list(exclude), set()
-    if not source.is_quantized():
+    excluded, exclude, late = left_out(empty, exclude), list(exclude), set()
+    is_quantized = source.is_quantized()
+    if not is_quantized:
         # These stay in float while the model loads: they are not written, must be fp32, or are
         # fitted only once the file's layout has rearranged them.
         for name, parameter in empty.named_parameters():
             module = empty.get_submodule(owner := name.rpartition(".")[0])
             is_layer = parameter.dim() > 1 and name.endswith(".weight") and not module._modules
-            if is_layer and name not in keeps_codes and module not in by_choice:
+            if is_layer and name not in keeps_codes and module not in excluded:
                 exclude.append(owner)
                 late.add(name)
     model = load_source(source, mode, exclude, observer=observer, for_gguf=True)
     bits = {each.bits for each in model.parameters() if isinstance(each, QuantizedWeight)}
-    if source.is_quantized() and mode == "int4" and bits == {8}:
+    if is_quantized and mode == "int4" and bits == {8}:
         raise ValueError(
             f"{source.name} is already quantized to int8; int4 needs the float checkpoint"
         )

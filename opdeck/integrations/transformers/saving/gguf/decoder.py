@@ -33,7 +33,7 @@ class Decoder(NamedTuple):
 
 
 def decoder_of(model: "PreTrainedModel") -> Decoder:
-    """It raises `ValueError` unless the model is whole, and as transformers builds it."""
+    """Raises `ValueError` if the model is sharded, has adapters or contradicts its config."""
     _check_is_whole(model)
     config = model.config.get_text_config(decoder=True)
     architecture = _architecture(model.config, config)

@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 # A tokenizer, where to find one, or None for where the model came from.
 TokenizerSource: TypeAlias = "PreTrainedTokenizerBase | str | os.PathLike[str] | None"
 
-# transformers' name for each role.
-_ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
 # llama.cpp's name for each of the sampling settings, which it takes as its defaults.
 _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p"}
 
@@ -46,17 +44,18 @@ def tokenizer_keys(
     model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase"
 ) -> dict[str, Value]:
     require("tokenizers", "gguf")
+    from opdeck.integrations.transformers.sources.gguf.tokenizer import TOKEN_NAMES
     from opdeck.quantization.formats.gguf.writing.vocabulary import TokenizerFacts, vocabulary_keys
 
     if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
         raise ValueError(
             f"its tokenizer is a {type(tokenizer).__name__}, and not one of transformers' that "
-            "stand on the tokenizers library"
+            "are backed by the tokenizers library"
         )
     config = model.config.get_text_config()
     generation, rows = model.generation_config, config.vocab_size
     _check_size(tokenizer, rows)
-    ids = {role: getattr(tokenizer, f"{name}_token_id") for role, name in _ROLES.items()}
+    ids = {role: getattr(tokenizer, f"{name}_id") for role, name in TOKEN_NAMES.items()}
     ids["bos"] = config.bos_token_id if ids["bos"] is None else ids["bos"]
     stops = generation.eos_token_id if generation.eos_token_id is not None else []
     templates = tokenizer.chat_template or {}
@@ -73,7 +72,10 @@ def tokenizer_keys(
 
 
 def _check_size(tokenizer: "PreTrainedTokenizerBase", rows: int) -> None:
-    """A text model may share its tokenizer with one that sees, as the smallest Gemma 3 does."""
+    """Raises if a token has no embedding, except for image and audio placeholders.
+
+    A text model may share its tokenizer with a multimodal one, as the smallest Gemma 3 does.
+    """
     placeholders = [getattr(tokenizer, f"{kind}_token", None) for kind in ("image", "audio")]
     vocabulary = tokenizer.get_vocab()
     if beyond := [t for t, id in vocabulary.items() if id >= rows and t not in placeholders]:

@@ -30,7 +30,7 @@ _PROGRESS_DELAY = 0.5  # seconds
 
 
 class GgufModel(SelfContainedFile):
-    """Its model and its tokenizer are each checked when asked for."""
+    """A GGUF file. Its model and its tokenizer are validated separately, when they are read."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -55,6 +55,7 @@ class GgufModel(SelfContainedFile):
 
     @classmethod
     def find_inside(cls, source: str) -> Path | None:
+        """The one model in a folder that has no `config.json`."""
         folder = Path(source)
         files = [] if (folder / "config.json").exists() else sorted(folder.glob("*.gguf"))
         models = {part_names(file.name)[0]: file for file in reversed(files)}
@@ -76,10 +77,10 @@ class GgufModel(SelfContainedFile):
         return config
 
     def read_tensors(self, model: "PreTrainedModel") -> Mapping[str, Tensor | Deferred]:
-        """Floats wait for their turn, so that each is quantized, sharded or cast as it comes."""
+        """A float file is read lazily, so each tensor is quantized, sharded or cast as it comes."""
         naming_errors = self._file.naming_errors
         with naming_errors():
-            readers = tensor_readers(self._file, model, self._reading.spent)
+            readers = tensor_readers(self._file, model, self._reading.consumed)
         if not self._file.is_quantized:
             return {name: Deferred(naming_errors()(read)) for name, read in readers.items()}
         bar = recent_transformers().logging.tqdm(

@@ -1,4 +1,12 @@
-"""A GGUF file's tensors as the parameters of a causal language model."""
+"""Maps a GGUF file's tensors to the parameters of a causal language model.
+
+Fused tensors, as the converter's `--fuse-qkv` and `--fuse-gate-up-exps` write them, are split or
+kept as the model needs. A bias that the file omits is zero. Any other mismatch is an error.
+
+No weight is rounded again to fit the model, so some take more memory than in the file. Experts'
+gate and up projections of different block types are widened to one that holds both, and Qwen3.5's
+`ssm_out` gets fp32 scales if its columns are permuted.
+"""
 
 import dataclasses
 import fnmatch
@@ -50,7 +58,7 @@ class Placement(NamedTuple):
 
 
 def placements(architecture: Architecture, model: "PreTrainedModel") -> dict[str, Placement]:
-    """By the names in the model's state dict. A tied head has none."""
+    """The placement of each entry of the model's state dict. A tied head has none."""
     gguf = require("gguf", "gguf")
     numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
     table = gguf.get_tensor_name_map(numbers[architecture.name], 1)
@@ -78,9 +86,9 @@ def placements(architecture: Architecture, model: "PreTrainedModel") -> dict[str
             stored = dataclasses.replace(stored, default=0.0)
         path, _, key = name.rpartition(".")
         module = model.get_submodule(path)
-        turned = tensor.dim() == 3 and is_transposed(module) and key in matrix_names(module)
-        shape = tuple(tensor.mT.shape if turned else tensor.shape)
-        found[name] = Placement(_with_prefix(stored, prefix), shape, turned)
+        transposed = tensor.dim() == 3 and is_transposed(module) and key in matrix_names(module)
+        shape = tuple(tensor.mT.shape if transposed else tensor.shape)
+        found[name] = Placement(_with_prefix(stored, prefix), shape, transposed)
     return found
 
 
@@ -91,16 +99,19 @@ def _with_prefix(stored: Stored, prefix: str) -> Stored:
 
 
 def tensor_readers(
-    file: GgufFile, model: "PreTrainedModel", spent: set[str]
+    file: GgufFile, model: "PreTrainedModel", consumed: set[str]
 ) -> dict[str, Callable[[], Tensor]]:
-    """One for each parameter, if all tensors fit. `spent` has those that are no parameters."""
+    """A function that reads each parameter, after checking the names and shapes of all tensors.
+
+    `consumed` names the file's tensors that are not parameters.
+    """
     places = placements(file.architecture, model)
     wanted: dict[str, Shape] = {}
     for name, place in places.items():
         if (other := place.stored.otherwise) and other.names[0] in file.tensors:
             places[name] = place._replace(stored=other)
         wanted |= places[name].tensors
-    tensors = _WantedTensors(file, wanted, spent)
+    tensors = _WantedTensors(file, wanted, consumed)
     for place in places.values():
         for name in place.stored.names:
             if name not in tensors and place.stored.default is None:
@@ -111,10 +122,10 @@ def tensor_readers(
 class _WantedTensors:
     """A file's tensors in the shapes that are wanted, with the fused ones taken apart."""
 
-    def __init__(self, file: GgufFile, wanted: Mapping[str, Shape], spent: set[str]) -> None:
+    def __init__(self, file: GgufFile, wanted: Mapping[str, Shape], consumed: set[str]) -> None:
         self._file, self.read_joined = file, file.read_joined
         self._runs: dict[str, tuple[str, range]] = {}  # for a part: the whole, and its rows there
-        for name in sorted(file.tensors.keys() - wanted.keys() - spent):
+        for name in sorted(file.tensors.keys() - wanted.keys() - consumed):
             stem = name.rpartition(".")[0].rpartition(".")[2]
             parts = [name.replace(stem, part) for part in _FUSED.get(stem, ())]
             if not parts or any(part not in wanted or part in self for part in parts):
@@ -138,7 +149,7 @@ class _WantedTensors:
         return self._file.read(whole, rows if order is None else rows[order])
 
     def _check_shape(self, name: str, shape: Shape) -> None:
-        """llama.cpp's tools drop leading dimensions of one."""
+        """Allows for llama.cpp's tools, which drop leading dimensions of size one."""
         found = self._file.tensors[name].shape
         if (1,) * (len(shape) - len(found)) + found != shape:
             raise ValueError(f"its tensor {name} has shape {list(found)}, and not {list(shape)}")
@@ -151,5 +162,5 @@ def _read(tensors: _WantedTensors, place: Placement) -> Tensor:
     values = stored.read(tensors, place.shape)
     if stored.values and values.isnan().any():
         raise ValueError(f"its tensor {stored.names[0]} has values that the model cannot hold")
-    needs_turning = place.is_transposed and not isinstance(values, QuantizedWeight)
-    return values.mT.contiguous() if needs_turning else values
+    needs_transposing = place.is_transposed and not isinstance(values, QuantizedWeight)
+    return values.mT.contiguous() if needs_transposing else values

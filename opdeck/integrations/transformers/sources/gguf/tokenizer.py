@@ -10,14 +10,19 @@ from opdeck.quantization.formats.gguf.tokenizer import read_tokenizer
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# transformers' name for each role.
-_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+# transformers' name for the token of each role.
+TOKEN_NAMES = {
+    "bos": "bos_token",
+    "eos": "eos_token",
+    "unknown": "unk_token",
+    "padding": "pad_token",
+}
 
 
 def load_tokenizer(file: GgufFile) -> "PreTrainedTokenizerBase":
     with file.naming_errors():
         stored = read_tokenizer(file.metadata)
-    options: dict[str, object] = {name: stored.texts[role] for role, name in _NAMES.items()}
+    options: dict[str, object] = {name: stored.texts[role] for role, name in TOKEN_NAMES.items()}
     # Given these flags, transformers rewrites the template, in a syntax that not every text fits.
     if all(re.fullmatch(r"[^\s:$]+", stored.texts[role] or "") for role in stored.added):
         options |= {f"add_{role}_token": role in stored.added for role in ("bos", "eos")}

@@ -1,4 +1,6 @@
-"""A GGUF file's keys as a configuration and back, in parts that an `Architecture` lists.
+"""Converts between a GGUF file's metadata and a transformers configuration.
 
-transformers' own reading drops rotary scaling and head sizes, which gives a wrong model in silence.
+Each class here handles a few keys, and an `Architecture` lists the ones that it needs. Defaults are
+llama.cpp's. transformers' own GGUF reader is not used, since it drops RoPE scaling and head sizes,
+which silently gives a wrong model.
 """

@@ -1,11 +1,11 @@
-"""Attention's heads, scales and windows."""
+"""The keys for attention: heads, the scale of the scores, and sliding windows."""
 
 from dataclasses import dataclass
 
 from .part import Config, Reading, Writing, unwritable
 
 FULL, SLIDING = "full_attention", "sliding_attention"
-_SHARED_HEADS, _WINDOW = "attention.head_count_kv", "attention.sliding_window"
+_KV_HEADS, _WINDOW = "attention.head_count_kv", "attention.sliding_window"
 _PATTERN = "attention.sliding_window_pattern"
 
 
@@ -13,17 +13,17 @@ def head_size(config: Config) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def shared_heads(file: Reading, counts: set[int]) -> int:
-    """The number of key and value heads, from that of each layer in question."""
+def kv_heads(file: Reading, counts: set[int]) -> int:
+    """The number of KV heads, given the layers' counts, which must all be the same."""
     heads, count = file.settings["num_attention_heads"], min(counts, default=0)
     if len(counts) != 1 or count < 1 or heads % count:
-        raise file.keys.refusal(_SHARED_HEADS, f"opdeck needs one divisor of the {heads} heads")
+        raise file.keys.refusal(_KV_HEADS, f"opdeck needs one divisor of the {heads} heads")
     return count
 
 
 @dataclass(frozen=True)
 class Heads:
-    recurrent_type: str | None = None  # of the layers that have no key and value heads, if any may
+    recurrent_type: str | None = None  # in a hybrid, the type of the layers with no KV heads
 
     def read(self, file: Reading) -> None:
         keys, settings = file.keys, file.settings
@@ -33,11 +33,11 @@ class Heads:
         file.check_product("attention.head_count and key_length", heads * size, columns)
         for key in ("value_length", "key_length_swa", "value_length_swa"):
             keys.only(f"attention.{key}", size)
-        counts = file.by_layer(_SHARED_HEADS, int, heads)
+        counts = file.by_layer(_KV_HEADS, int, heads)
         if self.recurrent_type:
             settings["layer_types"] = [FULL if count else self.recurrent_type for count in counts]
             counts = [count for count in counts if count]
-        settings |= {"head_dim": size, "num_key_value_heads": shared_heads(file, set(counts))}
+        settings |= {"head_dim": size, "num_key_value_heads": kv_heads(file, set(counts))}
 
     def write(self, model: Writing) -> None:
         config, shared = model.config, model.config.num_key_value_heads
@@ -45,14 +45,14 @@ class Heads:
             shared = [0 if kind == self.recurrent_type else shared for kind in config.layer_types]
         model.keys |= {
             "attention.head_count": config.num_attention_heads,
-            _SHARED_HEADS: shared,
+            _KV_HEADS: shared,
             "attention.key_length": head_size(config),
             "attention.value_length": head_size(config),
         }
 
 
 class ScoreScale:
-    """Granite's. A zero stands for the usual one."""
+    """Granite's attention multiplier. Zero means the usual `head_dim ** -0.5`."""
 
     def read(self, file: Reading) -> None:
         scale = file.keys.number("attention.scale", 0.0, may_be_zero=True)
@@ -64,7 +64,10 @@ class ScoreScale:
 
 @dataclass(frozen=True)
 class ScaleByDepth:
-    """Gemma's of this depth scale their scores by the width over the heads. No key tells."""
+    """Gemma's `query_pre_attn_scalar`, which has no key and is inferred from the layer count.
+
+    It is `hidden_size / heads` in a model with `depth` layers, and `head_dim` in any other.
+    """
 
     depth: int
 
@@ -83,7 +86,7 @@ class ScaleByDepth:
 
 
 class NoWindow:
-    """llama.cpp applies none, whatever the file says."""
+    """For architectures in which llama.cpp applies no sliding window, whatever the file says."""
 
     def read(self, file: Reading) -> None:
         if file.keys.size(_WINDOW, 0, least=0) < file.keys.size("context_length"):
@@ -97,7 +100,7 @@ class NoWindow:
 
 
 class OneWindow:
-    """For all layers."""
+    """One sliding window for all layers."""
 
     def read(self, file: Reading) -> None:
         file.settings["sliding_window"] = file.keys.size(_WINDOW, 0, least=0) or None
@@ -108,9 +111,9 @@ class OneWindow:
 
 @dataclass(frozen=True)
 class Windows:
-    """For some layers. The fields are the defaults."""
+    """A sliding window in some of the layers. The fields are the defaults for absent keys."""
 
-    period: int  # each so many layers, one sees every token
+    period: int  # one layer in this many has full attention
     window: int | None = None
 
     def read(self, file: Reading) -> None:
@@ -132,18 +135,18 @@ class Windows:
 
 
 class LatentHeads:
-    """DeepSeek's, which are expanded from one narrow key and value for all heads."""
+    """DeepSeek's multi-head latent attention (MLA)."""
 
     def read(self, file: Reading) -> None:
         keys, heads = file.keys, file.keys.size("attention.head_count")
         rank = file.size("attention.kv_lora_rank", file.shape("attn_kv_a_norm.weight", 1)[0])
         rotated = file.size("rope.dimension_count", file.shape("attn_kv_a_mqa.weight", 2)[0] - rank)
-        # Since llama.cpp caches the narrow ones, the plain keys describe those.
+        # In newer files the plain keys describe the latent KV cache, and `_mla` keys the heads.
         suffix = "_mla" if "attention.key_length_mla" in keys else ""
         if suffix:
             keys.only("attention.key_length", rank + rotated)
             keys.only("attention.value_length", rank)
-        keys.only(_SHARED_HEADS, 1 if suffix else heads)
+        keys.only(_KV_HEADS, 1 if suffix else heads)
         key_size, value_size = (
             keys.size(f"attention.{n}_length{suffix}") for n in ("key", "value")
         )
@@ -172,7 +175,7 @@ class LatentHeads:
         config = model.config
         model.keys |= {
             "attention.head_count": config.num_attention_heads,
-            _SHARED_HEADS: 1,
+            _KV_HEADS: 1,
             "attention.q_lora_rank": config.q_lora_rank or 0,
             "attention.kv_lora_rank": config.kv_lora_rank,
             "attention.key_length": config.kv_lora_rank + config.qk_rope_head_dim,

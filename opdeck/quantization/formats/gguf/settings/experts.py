@@ -23,11 +23,11 @@ def shared_expert(setting: str) -> Size:
 
 @dataclass(frozen=True, kw_only=True)
 class Experts:
-    """The fields are the names of the settings."""
+    """The routed experts. Each field is the name of a setting in the model's configuration."""
 
     count: str = "num_local_experts"
     used: str = "num_experts_per_tok"
-    width: str = "intermediate_size"  # which makes it the file's `feed_forward_length` too
+    width: str = "intermediate_size"  # with this name, it is also the file's feed_forward_length
 
     def read(self, file: Reading) -> None:
         keys, (experts, _, width) = file.keys, file.shape(_STACK, 3)
@@ -49,9 +49,9 @@ class Experts:
 
 @dataclass(frozen=True)
 class DenseLayers:
-    """Those that come before the layers with experts."""
+    """The dense layers that come before those with experts."""
 
-    count: str | None = None  # the setting, if the architecture may have any
+    count: str | None = None  # the setting's name, if the architecture can have such layers
 
     def read(self, file: Reading) -> None:
         dense, key = 0, "leading_dense_block_count"
@@ -83,16 +83,14 @@ class Gating:
 
 @dataclass(frozen=True)
 class DeepseekRouting(Gating):
-    """Shared experts, and routed ones in groups. Version 2 has softmax, and version 3 sigmoid."""
+    """Shared experts, and routed experts in groups. V2 gates with softmax, and V3 with sigmoid."""
 
     def read(self, file: Reading) -> None:
         super().read(file)
         keys, settings = file.keys, file.settings
         experts, width = settings["n_routed_experts"], settings["moe_intermediate_size"]
-        shared, columns = (
-            keys.size("expert_shared_count"),
-            file.shape("ffn_down_shexp.weight", 2)[1],
-        )
+        shared = keys.size("expert_shared_count")
+        columns = file.shape("ffn_down_shexp.weight", 2)[1]
         file.check_product(f"expert_shared_count and {_OWN_WIDTH}", shared * width, columns)
         groups = keys.size("expert_group_count", 0, least=0) or 1
         if experts % groups or experts < 2 * groups:
@@ -117,7 +115,7 @@ class DeepseekRouting(Gating):
 
 
 class GraniteFeedForward:
-    """In Granite's hybrids, a dense block is a shared expert with no others beside it."""
+    """In Granite's hybrids, a dense MLP is a shared expert with no routed experts beside it."""
 
     _MIXTURE = (Experts(), shared_expert("shared_intermediate_size"))
     _DENSE = (Size(_DENSE_WIDTH, "shared_intermediate_size", "ffn_down.weight", 1),)

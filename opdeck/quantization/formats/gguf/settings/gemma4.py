@@ -2,14 +2,14 @@
 
 import torch
 
-from .attention import FULL, SLIDING, shared_heads
+from .attention import FULL, SLIDING, kv_heads
 from .experts import Experts, has_experts
 from .part import Config, Reading, Writing, unwritable
 from .rope import FREQUENCIES, read_scaling
 
 _SUFFIXES = {FULL: "", SLIDING: "_swa"}  # of the keys for each type of layer
 _SHARING = "attention.shared_kv_layers"
-_STILL = 1e30  # the divisor of a frequency that does not rotate
+_NO_ROTATION = 1e30  # the divisor of a frequency that does not rotate
 
 
 def _heads_of(config: Config, kind: str) -> tuple[int, int]:
@@ -24,7 +24,7 @@ def _heads_of(config: Config, kind: str) -> tuple[int, int]:
 
 
 class Gemma4Heads:
-    """The last layers may use the keys and values of earlier ones, and keys may serve as values."""
+    """The last layers may share the KV cache of earlier ones, and keys may serve as values."""
 
     def read(self, file: Reading) -> None:
         keys, settings, kinds = file.keys, file.settings, file.settings["layer_types"]
@@ -35,7 +35,7 @@ class Gemma4Heads:
         if own < len(kinds) and kinds[:own][-2:] != [SLIDING, FULL]:
             raise keys.refusal(_SHARING, "a sliding and a full layer must come just before those")
         for layer in file.layers[own:]:
-            file.spent |= {f"blk.{layer}.attn_{name}.weight" for name in ("k", "v", "k_norm")}
+            file.consumed |= {f"blk.{layer}.attn_{name}.weight" for name in ("k", "v", "k_norm")}
         heads = settings["num_attention_heads"] = keys.size("attention.head_count")
         by_layer = file.by_layer("attention.head_count_kv", int, heads)
         sizes, counts = {}, {}
@@ -46,13 +46,11 @@ class Gemma4Heads:
                 f"attention.head_count and key_length{suffix}", heads * size, columns
             )
             keys.only(f"attention.value_length{suffix}", size)
-            counts[kind] = shared_heads(
-                file, {by_layer[i] for i in file.layers if kinds[i] == kind}
-            )
+            counts[kind] = kv_heads(file, {by_layer[i] for i in file.layers if kinds[i] == kind})
         values = ("attn_v.weight", "attn_qkv.weight")
         has_values = any(f"blk.{kinds.index(FULL)}.{name}" in file.shapes for name in values)
         if has_values:
-            shared_heads(file, set(by_layer))
+            kv_heads(file, set(by_layer))
         settings |= {
             "head_dim": sizes[SLIDING],
             "global_head_dim": sizes[FULL],
@@ -78,7 +76,7 @@ class Gemma4Heads:
 
 
 class Gemma4Rope:
-    """In full layers only the highest frequencies rotate."""
+    """In full-attention layers, only the highest frequencies rotate."""
 
     def read(self, file: Reading) -> None:
         keys, size = file.keys, file.settings["global_head_dim"]
@@ -90,11 +88,12 @@ class Gemma4Rope:
         if keys.size("rope.dimension_count_swa", size) != file.settings["head_dim"]:
             raise keys.refusal("rope.dimension_count_swa", "all of a head's columns must rotate")
         divisors = file.take_tensor(FREQUENCIES, size // 2)
-        if not (divisors[(turning := int((divisors == 1).sum())) :] >= _STILL / 2).all():
-            raise ValueError(f"its tensor {FREQUENCIES} is not ones, followed by {_STILL:g}")
-        share = 2 * turning / size
-        if int(share * size // 2) < turning:  # as transformers multiplies it back
-            share = (2 * turning + 1) / size
+        rotating = int((divisors == 1).sum())
+        if not (divisors[rotating:] >= _NO_ROTATION / 2).all():
+            raise ValueError(f"its tensor {FREQUENCIES} is not ones, followed by {_NO_ROTATION:g}")
+        share = 2 * rotating / size
+        if int(share * size // 2) < rotating:  # as transformers multiplies it back
+            share = (2 * rotating + 1) / size
         full = {"rope_type": "proportional", "partial_rotary_factor": share}
         file.settings["rope_parameters"] = {
             FULL: full | {"rope_theta": keys.number("rope.freq_base", 1e4)},
@@ -109,11 +108,11 @@ class Gemma4Rope:
         for kind, suffix in _SUFFIXES.items():
             model.keys[f"rope.freq_base{suffix}"] = float(rope[kind]["rope_theta"])
         divisors = model.tensors[FREQUENCIES] = torch.ones(size // 2, device="cpu")
-        divisors[int(rope[FULL].get("partial_rotary_factor", 1) * size // 2) :] = _STILL
+        divisors[int(rope[FULL].get("partial_rotary_factor", 1) * size // 2) :] = _NO_ROTATION
 
 
 class Gemma4FeedForward:
-    """Dense blocks, perhaps twice as wide where keys are shared, and any experts beside them."""
+    """Dense MLPs, which may be twice as wide in the KV-sharing layers, and any experts."""
 
     _EXPERTS = Experts(count="num_experts", used="top_k_experts", width="moe_intermediate_size")
 

@@ -1,4 +1,4 @@
-"""A whole model's settings: what every architecture has, then its own parts, and nothing else."""
+"""Reads and writes a whole model's settings: the common ones, then its architecture's parts."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ from .part import Number, Part, Reading, Size, Writing
 EPSILON = Number("attention.layer_norm_rms_epsilon", "rms_norm_eps")
 FEED_FORWARD = Size("feed_forward_length", "intermediate_size", "ffn_down.weight", 1)
 
-_MOST_LAYERS = 512  # as in llama.cpp
+_MAX_LAYERS = 512  # as in llama.cpp
 _WITHOUT_EFFECT = (
     "attention.layer_norm_epsilon",  # every norm is an RMS norm
     "expert_group_used_count",  # where there are no groups
@@ -35,14 +35,14 @@ _NEUTRAL: dict[str, tuple[float, ...]] = {
 
 
 def read_settings(parts: Iterable[Part], file: Reading) -> None:
-    """A key that is left over is refused."""
+    """Fills `file.settings`, and raises for any key that nothing has read."""
     _read_layers(file)
-    words, width = file.shape("token_embd.weight", 2)
-    if file.keys.size("vocab_size", words) > words:
-        raise file.keys.refusal("vocab_size", f"its tensors have {words}")
+    tokens, width = file.shape("token_embd.weight", 2)
+    if file.keys.size("vocab_size", tokens) > tokens:
+        raise file.keys.refusal("vocab_size", f"its tensors have {tokens}")
     biased = {n.split(".")[-2].partition("_")[0] for n in file.shapes if n.endswith(".bias")}
     file.settings |= {
-        "vocab_size": words,
+        "vocab_size": tokens,
         "hidden_size": file.size("embedding_length", width),
         "max_position_embeddings": file.keys.size("context_length"),
         "tie_word_embeddings": "output.weight" not in file.shapes,
@@ -67,15 +67,18 @@ def write_settings(parts: Iterable[Part], model: Writing) -> None:
 
 
 def _read_layers(file: Reading) -> None:
-    """The last blocks may draft further tokens. They change no logit, and may be left out."""
+    """The last blocks may be multi-token prediction layers.
+
+    They change no logit, and are skipped.
+    """
     keys = file.keys
-    if (blocks := keys.size("block_count")) > _MOST_LAYERS:
-        raise keys.refusal("block_count", f"a model can have at most {_MOST_LAYERS}")
+    if (blocks := keys.size("block_count")) > _MAX_LAYERS:
+        raise keys.refusal("block_count", f"a model can have at most {_MAX_LAYERS}")
     if (layers := blocks - keys.size("nextn_predict_layers", 0, least=0)) < 1:
         raise keys.refusal("nextn_predict_layers", f"there are {blocks} layers")
     drafting = tuple(f"blk.{block}." for block in range(layers, blocks))
-    file.spent |= {name for name in file.shapes if name.startswith(drafting)}
-    found = {n.split(".")[1] for n in file.shapes.keys() - file.spent if n.startswith("blk.")}
+    file.consumed |= {name for name in file.shapes if name.startswith(drafting)}
+    found = {n.split(".")[1] for n in file.shapes.keys() - file.consumed if n.startswith("blk.")}
     if len(found) != layers:
         raise keys.refusal("block_count", f"its tensors have {len(found)}")
     file.settings["num_hidden_layers"] = layers

@@ -1,4 +1,4 @@
-"""What a part of the settings is, and the kinds that pair one key with one setting."""
+"""The interface for a part of the settings, and the parts that map one key to one setting."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class Config(Protocol):
 
 @dataclass
 class Reading:
-    """A file, and what has been made of it so far.
+    """The state of reading one file: its keys and shapes, and the settings found so far.
 
     Each size must be checked against a tensor, so that nothing larger than the file is ever built.
     """
@@ -29,17 +29,17 @@ class Reading:
     shapes: Mapping[str, Shape]  # of the file's tensors
     read_tensor: Callable[[str], Tensor]
     settings: dict[str, Any] = field(default_factory=dict)  # for `AutoConfig.for_model`
-    spent: set[str] = field(default_factory=set)  # tensors that are settings, or have no effect
+    consumed: set[str] = field(default_factory=set)  # tensors that are settings, or have no effect
 
     @property
     def layers(self) -> range:
         return range(self.settings["num_hidden_layers"])
 
     def take_tensor(self, name: str, length: int) -> Tensor:
-        """A vector that is a setting."""
+        """Reads a vector that is a setting, such as RoPE's frequency factors."""
         if self.shape(name, 1) != (length,):
             raise ValueError(f"its tensor {name} is not {length} numbers")
-        self.spent.add(name)
+        self.consumed.add(name)
         return self.read_tensor(name).float()
 
     def has(self, name: str) -> bool:
@@ -47,7 +47,7 @@ class Reading:
         return any(f"blk.{layer}.{name}" in self.shapes for layer in self.layers)
 
     def shape(self, name: str, rank: int) -> Shape:
-        """Of that tensor, or else of the one in the first layer that has such a tensor."""
+        """The shape of that tensor, or of the first `blk.N.` tensor with that name."""
         if name not in self.shapes:
             in_layers = (f"blk.{layer}.{name}" for layer in self.layers)
             if (found := next(filter(self.shapes.__contains__, in_layers), None)) is None:
@@ -58,7 +58,7 @@ class Reading:
         return shape
 
     def size(self, key: str, found: int, default: int | None = None) -> int:
-        """A key that must state what was found in the tensors."""
+        """Returns `found`, a size from the tensors, after checking that the key agrees with it."""
         if self.keys.size(key, default) != found:
             raise self.keys.refusal(key, f"its tensors have {found}")
         return found
@@ -70,7 +70,7 @@ class Reading:
             )
 
     def by_layer(self, key: str, kind: type[T], default: T | None = None) -> list[T]:
-        """From an array, or from one value for all."""
+        """A value for each layer, from an array or from one value for all of them."""
         if not self.keys.is_array(key):
             return [self.keys.get(key, kind, default)] * len(self.layers)
         if len(values := self.keys.array(key, kind)) != (count := self.keys.size("block_count")):
@@ -80,7 +80,7 @@ class Reading:
 
 @dataclass
 class Writing:
-    """A model, and what has been made of it so far."""
+    """The state of writing one model: its configuration, and the keys produced so far."""
 
     config: Config
     shapes: Mapping[str, Shape]  # of the tensors that its parameters become
@@ -88,14 +88,14 @@ class Writing:
     tensors: dict[str, Tensor] = field(default_factory=dict)  # those that are settings
 
     def shape(self, name: str) -> Shape:
-        """Of the tensor in the first layer that has one of that name."""
+        """The shape of the first `blk.N.` tensor with that name."""
         return next(shape for each, shape in self.shapes.items() if each.endswith(f".{name}"))
 
 
 class Part(Protocol):
-    """Some of a file's keys, and the settings that say the same.
+    """Converts between some of a file's keys and the equivalent settings.
 
-    What the other side cannot express is a `ValueError` that names it.
+    Either direction raises a `ValueError` that names what the other side cannot express.
     """
 
     def read(self, file: Reading) -> None: ...
@@ -109,7 +109,7 @@ def unwritable(setting: str, value: object) -> ValueError:
 
 @dataclass(frozen=True)
 class Size:
-    """The length of one axis of a layer's tensor."""
+    """A size that must equal the length of one axis of a layer's tensor."""
 
     key: str
     setting: str
@@ -127,7 +127,7 @@ class Size:
 
 @dataclass(frozen=True)
 class Number:
-    """One that is not negative. With no default, its key is required."""
+    """A number that is not negative. If it has no default, its key is required."""
 
     key: str
     setting: str
@@ -145,7 +145,7 @@ class Number:
 
 
 class Implied:
-    """Settings with which a configuration means what the other keys say."""
+    """Settings that are set on reading, so that the configuration means what the other keys say."""
 
     def __init__(self, **settings: object) -> None:
         self.settings = settings
@@ -158,7 +158,7 @@ class Implied:
 
 
 class Fixed(Implied):
-    """Settings that no key tells, since llama.cpp knows only these values."""
+    """Settings that have no key, since llama.cpp supports only these values."""
 
     def write(self, model: Writing) -> None:
         for setting, fixed in self.settings.items():

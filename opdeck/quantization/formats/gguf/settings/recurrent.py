@@ -1,4 +1,4 @@
-"""Layers that keep a state of a fixed size, in place of a cache."""
+"""The keys for recurrent layers, which keep a state of fixed size in place of a KV cache."""
 
 from .attention import FULL
 from .part import Reading, Size, Writing, unwritable
@@ -12,7 +12,7 @@ SHORT_CONVOLUTION = Size("shortconv.l_cache", "conv_L_cache", "shortconv.conv.we
 
 
 def _read_sizes(file: Reading) -> tuple[int, ...]:
-    """In the order of `SSM_KEYS`."""
+    """The values of `SSM_KEYS`, in that order, checked against the tensors."""
     _, inner, state, heads, groups = sizes = tuple(map(file.keys.size, SSM_KEYS))
     if LINEAR in file.settings["layer_types"]:
         channels, taps = file.shape("ssm_conv1d.weight", 2)

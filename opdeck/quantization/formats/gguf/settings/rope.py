@@ -1,4 +1,8 @@
-"""A GGUF file's rotary embedding as transformers' `rope_parameters`, by llama.cpp's rules."""
+"""Converts between a GGUF file's RoPE keys and transformers' `rope_parameters`.
+
+It follows llama.cpp's rules. Linear, YaRN and LongRoPE scaling are supported, and so are tensors of
+factors for each frequency, as Llama 3 has.
+"""
 
 import math
 from dataclasses import dataclass
@@ -97,7 +101,7 @@ class Rope:
 
 @dataclass(frozen=True, kw_only=True)
 class Phi3Rope(Rope):
-    """transformers' Phi-3 takes no scaling but LongRoPE, and keeps its original length."""
+    """transformers' Phi-3 supports only LongRoPE scaling, so other kinds are expressed as that."""
 
     has_tensors: bool = True
     is_partial: bool = True
@@ -149,7 +153,7 @@ class MistralRope(Rope):
 
 
 class DeepseekRope(Rope):
-    """Its YaRN scales the whole score, and not only the part that rotates."""
+    """DeepSeek's YaRN scales the whole attention score, and not only the rotated part."""
 
     def parameters(self, keys: Keys, tensors: dict[str, Tensor], rotated: int) -> Parameters:
         keys.only(_MAGNITUDE, 1.0)
@@ -174,7 +178,7 @@ class DeepseekRope(Rope):
 
 
 class GptOssRope(Rope):
-    """It was trained with YaRN's bounds unrounded. llama.cpp rounds them whatever a file says."""
+    """gpt-oss was trained with YaRN's bounds unrounded. llama.cpp always rounds them."""
 
     def parameters(self, keys: Keys, tensors: dict[str, Tensor], rotated: int) -> Parameters:
         truncates = keys.get(_TRUNCATE, bool, True)
@@ -188,7 +192,7 @@ class GptOssRope(Rope):
 
 
 class SameLocalRope:
-    """Sliding-window layers have the angles of the others."""
+    """Sliding-window layers use the same RoPE as the other layers."""
 
     def read(self, file: Reading) -> None:
         file.keys.only("rope.freq_base_swa", file.keys.number("rope.freq_base", 10000.0))
@@ -219,7 +223,7 @@ class OwnLocalRope:
 
 
 class Sections:
-    """Frequencies take turns among an image's three positions, which are alike for text."""
+    """Interleaved M-RoPE: frequencies alternate among three position axes, all equal for text."""
 
     _KEY = "rope.dimension_sections"
 
@@ -243,7 +247,7 @@ class Sections:
 
     @staticmethod
     def _cover(sections: list[int], rotated: int) -> bool:
-        """A frequency that is left over gets a fourth position, which llama.cpp keeps at zero."""
+        """Whether the three axes cover every frequency. llama.cpp does not rotate any other."""
         if len(sections) != 4 or min(sections) < 0 or not sum(sections):
             return False
         return all(i // 3 < sections[i % 3] for i in range(min(rotated // 2, sum(sections))))
@@ -251,7 +255,7 @@ class Sections:
 
 @dataclass(frozen=True)
 class UnrotatedLayers:
-    """Each so many layers, one has no positions. llama.cpp takes no other pattern."""
+    """One layer in `period` has no RoPE. llama.cpp supports no other pattern."""
 
     period: int
 
@@ -272,7 +276,7 @@ class UnrotatedLayers:
 
 @dataclass(frozen=True)
 class RopeSwitch:
-    """In Granite's files, this key says whether there are positions at all."""
+    """Granite's files use `rope.scaling.finetuned` to say whether the model has RoPE at all."""
 
     is_optional: bool  # in transformers' model
 
@@ -295,7 +299,7 @@ def original_length(keys: Keys) -> int:
 
 
 def read_scaling(keys: Keys) -> tuple[str, float]:
-    """A factor with no type is linear, and a factor of zero is none."""
+    """The type and factor of the scaling. The default type is linear, and a zero factor means 1."""
     kind = keys.get(_TYPE, str, "linear")
     if kind not in ("none", "linear", "yarn", "longrope"):
         raise keys.refusal(_TYPE, "opdeck knows none, linear, yarn and longrope")
@@ -325,7 +329,7 @@ def _yarn_magnitude(factor: float, multiplier: float = 1.0) -> float:
 
 
 def _yarn_attention_factor(rope: Parameters) -> float:
-    """As transformers derives it."""
+    """YaRN's attention factor, as transformers derives it."""
     factor, own, overall = rope["factor"], rope.get("mscale"), rope.get("mscale_all_dim")
     if stated := rope.get("attention_factor"):
         return stated
@@ -377,12 +381,12 @@ def _longrope(
 
 
 def _with_divisors(keys: Keys, theta: float, divisors: Tensor, magnitude: float) -> Parameters:
-    """LongRoPE with the same factors for every length holds any frequencies."""
+    """Expresses arbitrary frequencies as LongRoPE with equal short and long factors."""
     return _longrope(theta, divisors, divisors, magnitude, keys.size("context_length"))
 
 
 def _llama3(divisors: Tensor, theta: float) -> Parameters | None:
-    """If the divisors follow Llama 3's rule, for which every release has the same bounds."""
+    """Llama 3's parameters, if the divisors follow its rule. All its releases have these bounds."""
     rope = {
         "rope_type": "llama3",
         "rope_theta": theta,

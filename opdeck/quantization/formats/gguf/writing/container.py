@@ -24,7 +24,7 @@ class Entry(NamedTuple):
 
 
 def as_stored(value: Value) -> Value:
-    """As a reader will find it: a file's floats have 32 bits."""
+    """The value as it will read back, since a file's floats have 32 bits."""
     first = value[0] if isinstance(value, list) and value else value
     return np.array(value, np.float32).tolist() if isinstance(first, float) else value
 
@@ -40,7 +40,7 @@ def write_file(
     keys = dict(metadata)
     writer = gguf.GGUFWriter(path, keys.pop("general.architecture"))
     for key, value in keys.items():
-        # llama.cpp insists on types: one integer has no sign, and those of an array have one.
+        # llama.cpp insists on types: a single integer is unsigned, and an array's are signed.
         is_unsigned = type(value) is int and not key.startswith("general.sampling.")
         kind = gguf.GGUFValueType.UINT32 if is_unsigned else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)

@@ -1,6 +1,7 @@
 """A weight's codes in the small groups that GGUF's block types have."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from opdeck.ops.linear.packings.compact import HALF_BLOCK
 from opdeck.ops.linear.packings.layout import BLOCK, Codes, Layout
 from opdeck.ops.linear.packings.schemes import UNIT_COLUMNS
 
-_LEAST_HALF = 2.0**-24  # every fp16 is a multiple of it
+_SMALLEST_FP16 = 2.0**-24  # every fp16 is a multiple of it
 
 
 class Groups:
@@ -25,9 +26,9 @@ class Groups:
 
     @classmethod
     def of(cls, codes: Codes, layout: Layout) -> "Groups | None":
-        """None if a group of the codes ends inside half a block."""
+        """The codes regrouped, or None unless their groups and width are multiples of 16."""
         width = layout.in_features
-        sizes = (n for n in (BLOCK, HALF_BLOCK) if layout.group_size % n == 0 == width % n)
+        sizes = (n for n in (BLOCK, HALF_BLOCK) if math.gcd(layout.group_size, width) % n == 0)
         if (size := next(sizes, None)) is None:
             return None
         repeats = layout.group_size // size
@@ -45,7 +46,7 @@ class Groups:
 
     @functools.cached_property
     def signed(self) -> "Groups | None":
-        """The same values with no offset, if each offset is a whole number of steps."""
+        """The same values with no offset, or None unless offsets are multiples of the scales."""
         if self.offset is None:
             return self
         steps = (self.offset / self.scale).nan_to_num(0, 0, 0).round().clamp(-256, 256)
@@ -57,7 +58,7 @@ class Groups:
         return Groups(narrow, self.scale, None, self.units)
 
     def in_groups_of(self, size: int) -> "Groups | None":
-        """None if two groups that would join differ in their numbers."""
+        """The same values in groups of `size`, or None if that would merge unequal scales."""
         if size == self.size:
             return self
         numbers = [each for each in (self.scale, self.offset) if each is not None]
@@ -74,7 +75,7 @@ class Groups:
         return least <= self.span[0] and self.span[1] <= most
 
     def rounded(self) -> "Groups":
-        """With scales and offsets that fp16 holds."""
+        """The same codes, with their scales and offsets rounded to fp16."""
         offset = None if self.offset is None else self.offset.half().float()
         return Groups(self.levels, self.scale.half().float(), offset)
 
@@ -94,26 +95,29 @@ class Groups:
         is_opposite = ((multiples < least) | (multiples > most)).any(-1, keepdim=True)
         units = units.where(~is_opposite, -units).half()
         multiples = multiples.where(~is_opposite, -multiples).clamp(least, most)
-        return (
-            (units, multiples.to(torch.int8)) if torch.equal(multiples * units, numbers) else None
-        )
+        if not torch.equal(multiples * units, numbers):
+            return None
+        return units, multiples.to(torch.int8)
 
 
 def _common_units(numbers: Tensor) -> Tensor | None:
-    """The largest fp16 that divides each run. Joining or reordering a weight loses its own."""
-    steps = (numbers / _LEAST_HALF).long()
-    if not torch.equal(steps * _LEAST_HALF, numbers):
+    """The largest fp16 that divides all the numbers of each block, or None if there is none.
+
+    This recovers the units that a weight loses when it is concatenated or permuted.
+    """
+    steps = (numbers / _SMALLEST_FP16).long()
+    if not torch.equal(steps * _SMALLEST_FP16, numbers):
         return None
     common = steps
     while common.shape[-1] > 1:
         common = torch.gcd(*common.chunk(2, -1))
     if (steps.abs() > 128 * common).any():
         return None
-    units = common * _LEAST_HALF
+    units = common * _SMALLEST_FP16
     for factor in range(2, 129):  # which all the multiples of a run may share
         if not (is_too_precise := units.half() != units).any():
             break
-        units = (common // factor * _LEAST_HALF).where(
+        units = (common // factor * _SMALLEST_FP16).where(
             is_too_precise & (common % factor == 0), units
         )
     return units

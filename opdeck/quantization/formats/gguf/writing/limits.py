@@ -1,4 +1,4 @@
-"""What llama.cpp asks of a file, beyond what opdeck's own reader does."""
+"""What llama.cpp requires of a file, beyond what opdeck's own reader does."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ _IN_FP32 = ("norm.weight", "conv.weight", "conv1d.weight", "ffn_gate_inp.weight"
 
 
 def is_block_matrix(name: str, shape: Sequence[int]) -> bool:
-    """Whether it may have any type. Every other tensor must be fp32."""
+    """Whether llama.cpp accepts any type for this tensor. Every other tensor must be fp32."""
     is_matrix = len(shape) > 1 and shape[-2] > 1
     return is_matrix and name.endswith(".weight") and not name.endswith(_IN_FP32)
 
@@ -27,7 +27,10 @@ def is_block_matrix(name: str, shape: Sequence[int]) -> bool:
 def check_limits(
     name: str, keys: Mapping[str, Value], tensors: Mapping[str, Sequence[int]]
 ) -> None:
-    """`keys` are those under the architecture's `name`."""
+    """Raises if llama.cpp could not run the file.
+
+    `keys` are those under the architecture's name.
+    """
     if name in _ALWAYS_TIED and "output.weight" in tensors:
         raise ValueError(f"its head is not tied to its embedding, as llama.cpp's {name} always is")
     for tensor, shape in tensors.items():
@@ -46,7 +49,7 @@ def check_limits(
 
 
 def _warn_of_differences(name: str, keys: Mapping[str, Value]) -> None:
-    """The file says these, and llama.cpp runs the publishers' own models without them."""
+    """Warns of settings that llama.cpp ignores, in the publishers' own files too."""
     if keys.get("rope.scaling.yarn_truncate") is False:
         warnings.warn(
             "llama.cpp does not apply YaRN's truncate = False, and differs on long texts",

@@ -1,4 +1,4 @@
-"""Codes as the block types of blocks.py. A type takes only codes whose values it holds exactly."""
+"""Packs codes into the block types of blocks.py, provided that the type holds them exactly."""
 
 import functools
 import itertools
@@ -22,11 +22,14 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by their bytes
 
 
 class Packer(NamedTuple):
-    """A block's numbers are first laid out in whole bytes, and `plan` then moves their bits."""
+    """Packs one block type.
+
+    Its numbers are laid out in whole bytes, and `plan` moves their bits.
+    """
 
     block: BlockType
-    codes: Sequence[int]  # all that it can store, in order
-    multiples: Sequence[int]  # likewise, if its scales are multiples
+    codes: Sequence[int]  # every code that it can store, in ascending order
+    multiples: Sequence[int]  # the same for its scales, if they are multiples of a unit
     plan: Plan
 
     def numbers(self, groups: Groups) -> list[Tensor] | None:
@@ -42,7 +45,7 @@ class Packer(NamedTuple):
         return [codes, *scales]
 
     def pack(self, numbers: Sequence[Tensor]) -> Tensor:
-        """uint8 `[rows, bytes]`."""
+        """The raw blocks, as uint8 `[rows, bytes]`, from the result of `numbers`."""
         rows, blocks = len(numbers[0]), numbers[0][0].numel() // len(self.block.codes)
         source = torch.cat([bytes_of(each).view(rows, blocks, -1) for each in numbers], -1)
         tiles = source.new_empty(-(-rows // TILE), TILE * blocks * self.block.nbytes)
@@ -80,7 +83,7 @@ class Packer(NamedTuple):
 
 @functools.cache
 def packers() -> dict[str, Packer]:
-    """By the names of their types, from the smallest up."""
+    """A packer for each block type, by name, from the smallest type to the largest."""
     blocks = {kind: describe() for kind, describe in BLOCK_TYPES.items()}
     kinds = sorted(blocks, key=lambda kind: blocks[kind].nbytes / len(blocks[kind].codes))
     return {kind: _packer(blocks[kind]) for kind in kinds}
@@ -105,7 +108,7 @@ def _item_bytes(block: BlockType) -> int:
 
 
 def _values(number: Number) -> list[int]:
-    """All that its bits can give, with no sign."""
+    """Every unsigned value that the number's bits can take."""
     places, values = sorted({bit.source for bit in number if bit.source is not None}), []
     for choice in itertools.product((0, 1), repeat=len(places)):
         stored: dict[int | None, int] = {None: 0, **dict(zip(places, choice, strict=True))}
@@ -115,7 +118,7 @@ def _values(number: Number) -> list[int]:
 
 
 def _positions(groups: Groups, table: Sequence[int]) -> Tensor | None:
-    """Each level's place in that table."""
+    """Each level's index in the table, or None if the table lacks one."""
     if not groups.within(min(table), max(table)):
         return None
     places = [table.index(level) if level in table else 255 for level in range(-128, 128)]

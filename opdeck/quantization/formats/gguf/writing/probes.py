@@ -1,4 +1,4 @@
-"""Texts on which a written vocabulary must give its tokenizer's ids."""
+"""Probe texts, on which a written vocabulary must give the same ids as the original tokenizer."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,7 @@ _SAMPLED_TOKENS, _WORDS_IN_A_TEXT = 2048, 64
 
 
 def of_vocabulary(tokenizer: Tokenizer) -> list[str]:
-    """Its own words, from the common to the rare, since the texts above may miss its merges."""
+    """Texts made of a sample of the vocabulary, since the fixed texts may miss its merges."""
     count, added = tokenizer.get_vocab_size(), tokenizer.get_added_tokens_decoder()
     ids = [[id] for id in range(0, count, count // _SAMPLED_TOKENS + 1) if id not in added]
     words = [word for word in tokenizer.decode_batch(ids) if "\ufffd" not in word]
@@ -32,7 +32,7 @@ def of_vocabulary(tokenizer: Tokenizer) -> list[str]:
     return [" ".join(["a", *words[at : at + _WORDS_IN_A_TEXT]]) for at in starts]
 
 
-def of_spacing(whole_tokens: Sequence[str]) -> list[str]:
-    """Tokenizers have options for the space before a text and beside such a token. GGUF has few."""
-    beside = [f"a{token}b {token} c\n{token}\nd" for token in whole_tokens]
+def of_spacing(added_tokens: Sequence[str]) -> list[str]:
+    """Texts with spaces at the start and beside added tokens, for which GGUF has few options."""
+    beside = [f"a{token}b {token} c\n{token}\nd" for token in added_tokens]
     return [" ", " one space", "   three", *beside]

@@ -1,4 +1,15 @@
-"""Chooses the type in which a tensor is written, and gives its bytes."""
+"""Chooses the type in which a tensor is written, and encodes its bytes.
+
+In order of preference, a quantized weight is written as:
+
+1. the smallest block type that holds its values exactly;
+2. the smallest that holds its codes once their scales are rounded to fp16, as for opdeck's int8,
+with a relative error of about 0.02%;
+3. Q8_0, quantized again, as for act-order GPTQ, with an error of about 0.6%.
+
+It is written as floats if its width is no multiple of 32, or if its scales are beyond fp16's range.
+Floats are BF16 or F16 where that is exact, and otherwise F32.
+"""
 
 import enum
 from collections.abc import Iterator, Sequence
@@ -17,8 +28,8 @@ from .groups import Groups
 from .packing import packers
 
 _PIECE = 1 << 19  # values at a time, so that no large weight is ever unpacked whole
-# Scales in fp16 serve a weight whose largest value is between these.
-_LEAST_PEAK, _MOST_PEAK = 2.0**-10, 2.0**15
+# fp16 scales are precise enough for a weight whose largest magnitude is between these.
+_MIN_PEAK, _MAX_PEAK = 2.0**-10, 2.0**15
 
 
 class Rounding(enum.Enum):
@@ -33,12 +44,12 @@ class Encoding(NamedTuple):
 
 
 def choose_encoding(tensor: Tensor) -> Encoding:
-    """The smallest type that is exact. Codes that none holds stay blocks, and lose the least."""
+    """The encoding that the module's docstring describes."""
     if has_codes(tensor) and tensor.shape[-1] % BLOCK == 0:
         if kind := _smallest_block_type(tensor, Rounding.NONE):
             return Encoding(kind)
         peak = max(float(floats(piece).abs().max()) for piece in _pieces(tensor))
-        if _LEAST_PEAK <= peak <= _MOST_PEAK:
+        if _MIN_PEAK <= peak <= _MAX_PEAK:
             if kind := _smallest_block_type(tensor, Rounding.SCALES):
                 return Encoding(kind, Rounding.SCALES)
             return Encoding("Q8_0", Rounding.VALUES)
@@ -101,7 +112,7 @@ def _groups(rows: Tensor, rounding: Rounding) -> Groups | None:
 
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
-    """Runs of rows, on the CPU."""
+    """The tensor in chunks of rows, on the CPU."""
     tensor, width = tensor.detach(), tensor.shape[-1]
     step = max(_PIECE // (TILE * width), 1) * TILE
     matrices: Sequence[Tensor]

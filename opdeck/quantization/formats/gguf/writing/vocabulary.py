@@ -1,7 +1,7 @@
-"""A `tokenizers.Tokenizer` as a GGUF file's keys.
+"""Converts a `tokenizers.Tokenizer` to a GGUF file's keys.
 
-A file holds no rules for splitting a text, only the name of one of llama.cpp's. So each likely
-description is read back, and the one that gives the tokenizer's own ids is taken.
+A file holds no rules for splitting a text, only the name of one of llama.cpp's pre-tokenizers. So
+each likely candidate is read back, and the first that gives the tokenizer's own ids is used.
 """
 
 import json
@@ -18,9 +18,13 @@ from opdeck.quantization.formats.gguf.header import Value
 from opdeck.quantization.formats.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from opdeck.quantization.formats.gguf.tokenizer import read_tokenizer
 from opdeck.quantization.formats.gguf.vocabulary import (
+    ADDED_TYPES,
+    BYTE,
     CONTROL,
     NORMAL,
+    SPACE,
     UNKNOWN,
+    UNUSED,
     USER_DEFINED,
     Vocabulary,
 )
@@ -29,14 +33,12 @@ from . import probes
 
 Metadata = dict[str, Value]
 
-_UNUSED, _BYTE = 5, 6
-_SPACE = "▁"
 _BYTE_TOKENS = {f"<0x{byte:02X}>" for byte in range(256)}
 # Of the names for one rule, these are the best known, and old builds of llama.cpp have them.
 _USUAL_NAMES = ("llama-bpe", "qwen2", "smollm", "gpt-2")
-_MOST_RULES_TRIED = 3
+_MAX_RULES_TRIED = 3
 # llama.cpp changes how some tokens match if it finds one of these in a model's name.
-_TELLING_NAMES = re.compile("phi-?3|modern-bert", re.IGNORECASE)
+_SPECIAL_CASED_NAMES = re.compile("phi-?3|modern-bert", re.IGNORECASE)
 _PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}  # it then fails without them
 
 
@@ -51,7 +53,7 @@ class TokenizerFacts(NamedTuple):
 
 
 def vocabulary_keys(facts: TokenizerFacts) -> Metadata:
-    """It raises `ValueError` if no GGUF vocabulary gives that tokenizer's ids."""
+    """Raises `ValueError` if no GGUF vocabulary gives that tokenizer's ids."""
     original = Tokenizer.from_str(description := facts.tokenizer.to_str())
     original.no_padding()
     original.no_truncation()
@@ -75,26 +77,29 @@ def vocabulary_keys(facts: TokenizerFacts) -> Metadata:
         for name in _names(original, facts.model_name)
     )
     pairs = zip(tokens, types, strict=True)
-    whole = [text for text, kind in pairs if kind in (UNKNOWN, CONTROL, USER_DEFINED)]
-    keys = _first_faithful(candidates, original, whole)
+    added = [text for text, kind in pairs if kind in ADDED_TYPES]
+    keys = _first_matching(candidates, original, added)
     return keys | _stops(keys, facts.stop_ids) | _chat_templates(facts.chat_templates)
 
 
 def _tokens(
     original: Tokenizer, facts: TokenizerFacts, pieces: Mapping[str, int]
 ) -> tuple[list[str], list[int]]:
-    """llama.cpp needs one for each row of the embedding. `pieces` are SentencePiece's own."""
-    tokens, types = [f"[PAD{id}]" for id in range(facts.size)], [_UNUSED] * facts.size
+    """The text and type of a token for each row of the embedding, as llama.cpp requires.
+
+    `pieces` is the SentencePiece vocabulary, and is empty for any other kind of tokenizer.
+    """
+    tokens, types = [f"[PAD{id}]" for id in range(facts.size)], [UNUSED] * facts.size
     added = original.get_added_tokens_decoder()
     for text, id in original.get_vocab().items():
         if id >= facts.size:
             continue
         if id not in added:
-            kind = _BYTE if text in pieces and text in _BYTE_TOKENS else NORMAL
+            kind = BYTE if text in pieces and text in _BYTE_TOKENS else NORMAL
         elif added[id].special:
             kind = UNKNOWN if id == facts.roles.get("unknown") and pieces else CONTROL
         else:  # a user-defined token is printed as it is spelled, and Gemma's have spaces in them
-            kind = NORMAL if text in pieces and _SPACE in text else USER_DEFINED
+            kind = NORMAL if text in pieces and SPACE in text else USER_DEFINED
         tokens[id], types[id] = text, kind
     return tokens, types
 
@@ -124,13 +129,15 @@ def _sentencepiece(
     for rank, (left, right) in enumerate(merges):
         first.setdefault(left + right, rank)
         last[left + right] = rank
-    # Where the pairs of several tokens are mingled, those tokens had one score.
+    # Where the pairs of several tokens are interleaved, those tokens had the same score.
     tied, start, end = {}, 0, -1
     for text, rank in first.items():
-        start, end = rank if rank > end else start, max(end, last[text])
+        if rank > end:
+            start = rank
+        end = max(end, last[text])
         tied[text] = start
     spelled = original.encode("a", add_special_tokens=False).tokens
-    has_prefix = "".join(spelled).startswith((_SPACE, "<0xE2>"))
+    has_prefix = "".join(spelled).startswith((SPACE, "<0xE2>"))
     for ranks in (first, tied) if tied != first else (first,):
         scores = [-1.0 - ranks.get(text, len(merges)) for text in tokens]
         yield {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": has_prefix}
@@ -139,7 +146,7 @@ def _sentencepiece(
 def _byte_level(
     original: Tokenizer, merges: list[tuple[str, str]], takes_whole_words: bool
 ) -> Iterator[Metadata]:
-    """Those of llama.cpp's rules that split texts most like the tokenizer."""
+    """Candidates with the pre-tokenizers that split the probe texts most like the tokenizer's."""
     if original.pre_tokenizer is None or any(" " in left + right for left, right in merges):
         raise ValueError("its tokenizer is neither byte-level BPE nor SentencePiece with bytes")
     own = _words(original.pre_tokenizer)
@@ -152,7 +159,7 @@ def _byte_level(
     names: dict[PreTokenizer, str] = {}
     for name in (*_USUAL_NAMES, *PRE_TOKENIZERS):
         names.setdefault(PRE_TOKENIZERS[name], name)
-    for rule in sorted(names, key=distance)[:_MOST_RULES_TRIED]:
+    for rule in sorted(names, key=distance)[:_MAX_RULES_TRIED]:
         yield {"model": "gpt2", "pre": names[rule], "merges": _joined(merges)}
 
 
@@ -165,27 +172,28 @@ def _words(splitter: pre_tokenizers.PreTokenizer) -> set[tuple[int, int]]:
 
 
 def _names(original: Tokenizer, name: str) -> Iterator[Metadata]:
-    """Tokens swallow the white space after them only in a model that is named as a Phi-3."""
-    swallows = any(token.rstrip for token in original.get_added_tokens_decoder().values())
-    if swallows and None not in map(original.token_to_id, _PHI3_TOKENS):
+    """Candidates for `general.name`. Added tokens strip white space only if it names Phi-3."""
+    strips = any(token.rstrip for token in original.get_added_tokens_decoder().values())
+    if strips and None not in map(original.token_to_id, _PHI3_TOKENS):
         is_named = re.search("phi-?3", name, re.IGNORECASE)
         yield {"general.name": name if is_named else f"{name} (Phi-3)".lstrip()}
-    yield {"general.name": name} if name and not _TELLING_NAMES.search(name) else {}
+    yield {"general.name": name} if name and not _SPECIAL_CASED_NAMES.search(name) else {}
 
 
-def _first_faithful(
-    candidates: Iterator[Metadata], original: Tokenizer, whole_tokens: list[str]
+def _first_matching(
+    candidates: Iterator[Metadata], original: Tokenizer, added_tokens: list[str]
 ) -> Metadata:
-    required = [*probes.TEXTS, *probes.of_vocabulary(original), *whole_tokens]
-    # llama.cpp has no way to do as some common tokenizers do on these.
-    optional = [*probes.of_spacing(whole_tokens), probes.DECOMPOSED]
+    """The first candidate that gives the original's ids on the probe texts."""
+    required = [*probes.TEXTS, *probes.of_vocabulary(original), *added_tokens]
+    # llama.cpp cannot match some common tokenizers on these, so a difference only warns.
+    optional = [*probes.of_spacing(added_tokens), probes.DECOMPOSED]
     if original.normalizer is not None:
         is_composing = original.normalizer.normalize_str("e\u0301").endswith("é")
         required = [*map(_composed, required)] if is_composing else required
     faults = []
     for keys in candidates:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # they are for those who open a file
+            warnings.simplefilter("ignore")  # the reader's warnings do not concern the writer
             written = read_tokenizer(keys).tokenizer
         if fault := _difference(original, written, required):
             faults.append(fault)
@@ -216,7 +224,7 @@ def _difference(original: Tokenizer, written: Tokenizer, texts: list[str]) -> st
 
 
 def _stops(keys: Metadata, stop_ids: Sequence[int]) -> Metadata:
-    """llama.cpp knows many by their text, and has two keys for others."""
+    """Keys for the stop tokens that llama.cpp does not know by their text. It has room for two."""
     known = Vocabulary(keys).stop_ids
     others = [id for id in dict.fromkeys(stop_ids) if id not in known]
     named = zip(("eot", "eom"), others, strict=False)

@@ -1,4 +1,4 @@
-"""The matrix products of DeepSpeed's `transformer_inference` extension."""
+"""The matrix multiplications of DeepSpeed's `transformer_inference` extension."""
 
 import torch
 import torch.nn.functional as F
@@ -37,7 +37,7 @@ def dequantize(weight: Tensor, scale: Tensor, groups: int, *, dtype: torch.dtype
     return operators.dequantize(rows, step, None, 8, size, size, True, dtype).view(weight.shape)
 
 
-def _product(x: Tensor, weight: Tensor, scale: Tensor, is_int8: bool, transposed: bool) -> Tensor:
+def _matmul(x: Tensor, weight: Tensor, scale: Tensor, is_int8: bool, transposed: bool) -> Tensor:
     if is_int8:
         return F.linear(x, dequantize(weight, scale, scale.numel(), dtype=x.dtype))
     return F.linear(x, weight) if transposed else x @ weight
@@ -46,7 +46,7 @@ def _product(x: Tensor, weight: Tensor, scale: Tensor, is_int8: bool, transposed
 def vector_matmul(
     input: Tensor, weight: Tensor, async_op: bool, scale: Tensor, is_int8: bool, transposed: bool
 ) -> Tensor:
-    return _product(input, weight, scale, is_int8, transposed)
+    return _matmul(input, weight, scale, is_int8, transposed)
 
 
 def qkv_gemm(
@@ -61,7 +61,7 @@ def qkv_gemm(
     *form: bool,
 ) -> list[Tensor]:
     normed = norm.layer_norm(input, gamma, beta, epsilon)
-    output = _product(normed, weight, scale, *form)
+    output = _matmul(normed, weight, scale, *form)
     return [bias_add(output, bias) if add_bias else output, normed]
 
 
@@ -69,7 +69,7 @@ def rms_qkv_gemm(
     input: Tensor, weight: Tensor, scale: Tensor, gamma: Tensor, epsilon: float, *form: bool
 ) -> list[Tensor]:
     normed = norm.rms_norm(input, gamma, epsilon)
-    return [_product(normed, weight, scale, *form), normed]
+    return [_matmul(normed, weight, scale, *form), normed]
 
 
 def mlp_gemm(
@@ -92,7 +92,7 @@ def mlp_gemm(
     *,
     function: Activation | None = None,
 ) -> list[Tensor]:
-    """`function` is the model's. Without one, GELU is exact where the norm follows the sum."""
+    """`function` is the model's activation. Without one, a post-norm layer's GELU is exact."""
     if function is None and activation == _GELU and not pre_layer_norm:
         function = "gelu"
     if mlp_after_attn and input_bias is not None:
@@ -101,9 +101,9 @@ def mlp_gemm(
         normed = norm.add_layer_norm(input, residual, gamma, beta, epsilon)[0]
     else:
         normed = norm.layer_norm(residual, gamma, beta, epsilon)
-    inner = _product(normed, up, up_scale, is_int8, transposed)
+    inner = _matmul(normed, up, up_scale, is_int8, transposed)
     inner = activate(inner, bias, activation, function)
-    return [_product(inner, down, down_scale, is_int8, transposed), normed]
+    return [_matmul(inner, down, down_scale, is_int8, transposed), normed]
 
 
 def rms_mlp_gemm(
@@ -122,9 +122,9 @@ def rms_mlp_gemm(
     function: Activation | None = None,
 ) -> list[Tensor]:
     normed, total = norm.add_rms_norm(input, residual, gamma, epsilon)
-    inner = _product(normed, up, up_scale, is_int8, transposed)
+    inner = _matmul(normed, up, up_scale, is_int8, transposed)
     inner = activate(inner, None, activation, function)
-    return [_product(inner, down, down_scale, is_int8, transposed), total]
+    return [_matmul(inner, down, down_scale, is_int8, transposed), total]
 
 
 def fused_gemm_gelu(
@@ -137,8 +137,8 @@ def fused_gemm_gelu(
     *form: bool,
     function: Activation | None = None,
 ) -> Tensor:
-    inner = activate(_product(input, up, up_scale, *form), bias, _GELU, function)
-    return _product(inner, down, down_scale, *form)
+    inner = activate(_matmul(input, up, up_scale, *form), bias, _GELU, function)
+    return _matmul(inner, down, down_scale, *form)
 
 
 def linear_layer(
