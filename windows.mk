@@ -16,7 +16,7 @@ WINDOWS_PACKAGES := filelock typing-extensions setuptools sympy networkx jinja2 
 WINE_PYTEST := PYTHONPATH= PYTHONSAFEPATH=1 PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE \
 	$(WINE_PYTHON) -m pytest -p no:cacheprovider
 WINDOWS_FILE_TESTS := tests/test_io.py tests/_utils/test_files.py \
-	tests/embeddings/files/test_storage.py tests/integrations/transformers/test_whole_saves.py
+	tests/embeddings/files/test_storage.py tests/integrations/transformers/saving/test_whole_saves.py
 WINDOWS_SHORT_TESTS := tests/windows/system_checks.py tests/graphs/test_replay.py $(WINDOWS_FILE_TESTS)
 WINDOWS_SHORT_CHOICE := system_checks or (test_replay and not any_chain) or test_files or \
 	descriptor or strided or version_1_still or straight_into or mapped_file or holds_none or \
@@ -24,9 +24,10 @@ WINDOWS_SHORT_CHOICE := system_checks or (test_replay and not any_chain) or test
 WINDOWS_TESTS := $(WINDOWS_SHORT_TESTS) tests/windows/launch_checks.py tests/ops/test_contract.py \
 	tests/ops/test_all_reduce.py tests/stored \
 	tests/cli/test_quantize.py tests/cli/test_report_and_bench.py::test_build \
-	tests/integrations/transformers/test_saving.py tests/integrations/transformers/test_sources.py \
-	tests/quantization/formats/test_gguf.py tests/quantization/formats/test_foreign.py \
-	tests/quantization/formats/test_gguf_reading.py \
+	tests/integrations/transformers/saving/test_saving.py \
+	tests/integrations/transformers/loading/test_sources.py \
+	tests/quantization/formats/gguf/test_models.py tests/quantization/formats/test_foreign.py \
+	tests/quantization/formats/gguf/test_reading.py \
 	tests/parallel/training/test_checkpoints.py tests/parallel/training/test_resuming.py
 HOST_LEVEL = $(shell $(BIN)/python -c \
 	"from opdeck.op_builder.build.isa import runnable_levels; print(runnable_levels()[0].name)")
