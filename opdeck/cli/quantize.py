@@ -12,9 +12,9 @@ from opdeck._utils.text_table import format_table
 from opdeck.bench.tasks import quiet_transformers, weight_bytes
 from opdeck.inject.quantize.planning import MODES
 from opdeck.integrations.transformers.pretrained import load_source
-from opdeck.integrations.transformers.saving.by_name import is_gguf_name
 from opdeck.integrations.transformers.saving.companions import save_with_companions
 from opdeck.integrations.transformers.sources.source import Source
+from opdeck.quantization.formats.gguf.parts import is_gguf_name
 from opdeck.quantization.weight import QuantizedWeight, type_name
 
 from .arguments import model_source

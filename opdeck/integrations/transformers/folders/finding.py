@@ -46,7 +46,7 @@ def naming_damage(source: str) -> Iterator[None]:
 
 
 def require_readable_config(source: str) -> None:
-    """transformers refuses a byte-order mark or UTF-16 too, but gives no cause."""
+    """Says why a folder's `config.json` cannot be read, which transformers' errors do not."""
     if (path := Path(source, CONFIG)).is_file():
         try:
             json.loads(path.read_text(encoding="utf-8"))
@@ -54,6 +54,8 @@ def require_readable_config(source: str) -> None:
             raise OSError(
                 f"{path} is not valid JSON in UTF-8 without a byte-order mark: {error}"
             ) from None
+    elif Path(source).is_dir():
+        raise FileNotFoundError(f"{source} holds no model: it has no {CONFIG} and no GGUF file")
 
 
 def tensor_names(path: str | Path) -> list[str]:

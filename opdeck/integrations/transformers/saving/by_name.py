@@ -12,6 +12,7 @@ from opdeck.integrations.transformers.attachment import has_quantized_weights
 from opdeck.integrations.transformers.folders.generation_settings import CACHE_DTYPE
 from opdeck.integrations.transformers.folders.weight_files import entry_names
 from opdeck.integrations.transformers.release import recent_transformers
+from opdeck.quantization.formats.gguf.parts import is_gguf_name
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -73,7 +74,3 @@ def save_model(
     type(model).save_pretrained(model, folder)
     single, index = (Path(folder, name) for name in entry_names(None))
     return index if index.exists() else single
-
-
-def is_gguf_name(path: str | os.PathLike[str]) -> bool:
-    return Path(path).suffix.lower() == ".gguf"

@@ -119,6 +119,9 @@ class Source:
                 return kind, path
         if Path(self.name).is_file():
             raise ValueError(f"{self.name} is in no format that opdeck reads, such as GGUF")
+        is_path = os.path.isabs(self.name) or self.name.startswith((".", "~"))
+        if is_path and not os.path.exists(self.name):  # the hub would only call the name invalid
+            raise FileNotFoundError(f"there is no folder or file {self.name}")
         return None
 
     def _find(self, base: type[File]) -> tuple[type[File], Path] | None:

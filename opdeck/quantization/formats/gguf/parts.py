@@ -1,8 +1,9 @@
-"""A model that `llama-gguf-split` has split into several files.
+"""The names of GGUF files, and models that `llama-gguf-split` has split into several.
 
 The format has no checksum, so a part of another model that has the same tensors goes unnoticed.
 """
 
+import os
 import re
 from pathlib import Path
 
@@ -10,6 +11,10 @@ from .header import Header
 from .keys import Keys
 
 _PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.ASCII)
+
+
+def is_gguf_name(path: str | os.PathLike[str]) -> bool:
+    return Path(path).suffix.lower() == ".gguf"
 
 
 def part_names(name: str) -> list[str]:

@@ -111,3 +111,15 @@ def test_only_the_stated_layers_of_multi_token_prediction_are_left_out(tiny, tmp
     for layer in (first - 1, first + 1):
         with pytest.raises(ValueError, match="no place for its tensor"):
             load_model(saved_with(model, tmp_path, f"model.layers.{layer}.eh_proj.weight"))
+
+
+def test_a_missing_or_empty_folder_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no folder or file"):
+        load_model(tmp_path / "missing")
+    with pytest.raises(FileNotFoundError, match="holds no model"):
+        load_model(tmp_path)
+
+
+def test_a_folders_gguf_file_is_found_in_any_case(tmp_path):
+    shutil.copy(FOREIGN / "llama-Q4_0.gguf", tmp_path / "MODEL.GGUF")
+    assert load_model(tmp_path).config.model_type == "llama"

@@ -13,11 +13,12 @@ from opdeck._utils.imports import require
 from opdeck.inject.families.registry import GGUF_ARCHITECTURES
 from opdeck.integrations.transformers.folders.finding import find_file
 from opdeck.integrations.transformers.folders.notes import Notes
+from opdeck.integrations.transformers.folders.weight_files import CONFIG
 from opdeck.integrations.transformers.release import recent_transformers
 from opdeck.integrations.transformers.sources.model_file import Deferred, SelfContainedFile
 from opdeck.quantization.formats.gguf.file import GgufFile
 from opdeck.quantization.formats.gguf.header import has_magic_bytes
-from opdeck.quantization.formats.gguf.parts import part_names
+from opdeck.quantization.formats.gguf.parts import is_gguf_name, part_names
 from opdeck.quantization.formats.gguf.settings.part import Reading
 
 from .settings import read_file
@@ -40,7 +41,7 @@ class GgufModel(SelfContainedFile):
     def find_named(cls, source: str) -> Path | None:
         """On the hub, the name is `owner/model/name.gguf`."""
         path = Path(source)
-        has_suffix = path.suffix.lower() == ".gguf"
+        has_suffix = is_gguf_name(path)
         if path.is_file():
             return path if has_suffix or has_magic_bytes(path) else None
         if path.is_dir() or not has_suffix:
@@ -57,7 +58,9 @@ class GgufModel(SelfContainedFile):
     def find_inside(cls, source: str) -> Path | None:
         """The one model in a folder that has no `config.json`."""
         folder = Path(source)
-        files = [] if (folder / "config.json").exists() else sorted(folder.glob("*.gguf"))
+        if (folder / CONFIG).exists():
+            return None
+        files = sorted(file for file in folder.glob("*") if is_gguf_name(file) and file.is_file())
         models = {part_names(file.name)[0]: file for file in reversed(files)}
         if len(models) > 1:
             names = sorted(file.name for file in models.values())
