@@ -1,4 +1,4 @@
-"""Lets an encoder skip its padding, where what reads its output is shown not to look there."""
+"""Lets an encoder skip its padding, if a trial shows that later code ignores those tokens."""
 
 import contextlib
 import functools
@@ -9,17 +9,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from opdeck.graphs.guards.verdict import Recording, Verdict
+from opdeck.graphs.guards.check import GuardedCheck, Recording
 from opdeck.parallel.shards.state import group_of
 
 _LEAST_SKIPPED, _LEAST_SKIPPED_SHARE = 16, 1 / 8
 
 
 class Unpadded(NamedTuple):
-    """A batch's real tokens, and each sequence's first, which a classifier reads even if a pad."""
+    """The tokens to compute: the real ones, and each sequence's first, which a classifier reads."""
 
-    rows: Tensor  # their places in the flat batch
-    sources: Tensor  # for each place, which of them it takes its values from
+    rows: Tensor  # their indices in the flattened batch
+    sources: Tensor  # for each position of the batch, the row that fills it
     mask: Tensor
 
     @classmethod
@@ -37,40 +37,44 @@ class Unpadded(NamedTuple):
         return x.index_select(0, self.sources).unflatten(0, (len(self.mask), -1))
 
 
-class Reader(NamedTuple):
-    """The model around an encoder whose call is under way. `run` gives all that leaves it."""
+class Consumer(NamedTuple):
+    """The model that is calling an encoder, and that alone sees the encoder's output.
+
+    `run(model, input_ids, attention_mask)` returns everything that the caller will get.
+    """
 
     model: nn.Module
     encoder: nn.Module
     run: Callable[[nn.Module, Tensor, Tensor], Tensor]
-    check: "PaddingCheck | None"  # its own, if it can keep one
+    check: "PaddingCheck | None"  # None if the encoder's own check must be used
 
 
-_reader: ContextVar[Reader | None] = ContextVar("reader", default=None)
+_consumer: ContextVar[Consumer | None] = ContextVar("consumer", default=None)
 
 
 @contextlib.contextmanager
-def reading(reader: Reader | None) -> Iterator[None]:
-    token = _reader.set(reader)
+def consumed_by(consumer: Consumer | None) -> Iterator[None]:
+    """Tell the encoder, for the duration of the block, who consumes its output."""
+    token = _consumer.set(consumer)
     try:
         yield
     finally:
-        _reader.reset(token)
+        _consumer.reset(token)
 
 
 class PaddingCheck:
-    """Whether a reader runs only the libraries' code, and gives the same whatever the pads hold."""
+    """Caches whether a consumer runs only library code, and ignores the padding's values."""
 
     def __init__(self) -> None:
-        self._verdict: Verdict | None = None
+        self._verdict: GuardedCheck | None = None
 
-    def passes(self, reader: Reader, words: int) -> bool:
+    def passes(self, consumer: Consumer, vocab_size: int) -> bool:
         verdict = self._verdict
-        if verdict is None or not verdict.guard.holds(reader.model):
-            if not _can_be_tried(reader.model):
+        if verdict is None or not verdict.guard.holds(consumer.model):
+            if not _can_be_tried(consumer.model):
                 return False
-            experiment = functools.partial(_ignores_padding, reader, words)
-            verdict = self._verdict = Verdict(experiment, reader.model)
+            experiment = functools.partial(_ignores_padding, consumer, vocab_size)
+            verdict = self._verdict = GuardedCheck(experiment, consumer.model)
         return verdict.passed
 
 
@@ -80,26 +84,23 @@ def _can_be_tried(model: nn.Module) -> bool:
     return not (any(m.training or m._compiled_call_impl for m in modules) or group_of(model))
 
 
-def _ignores_padding(reader: Reader, words: int, recording: Recording) -> bool:
+def _ignores_padding(consumer: Consumer, vocab_size: int, recording: Recording) -> bool:
     mask = torch.tensor([[1, 0, 0, 1, 0]])
-    first = torch.full_like(mask, words // 2)
-    second = first.where(mask.bool(), words // 3)
-    with reading(None), recording():
-        results = [reader.run(reader.model, ids, mask) for ids in (first, second)]
+    first = torch.full_like(mask, vocab_size // 2)
+    second = first.where(mask.bool(), vocab_size // 3)
+    with consumed_by(None), recording():
+        results = [consumer.run(consumer.model, ids, mask) for ids in (first, second)]
     return torch.equal(*results)
 
 
-def skipping(
-    encoder: nn.Module, check: PaddingCheck, is_real: Tensor, words: int
+def unpadded_tokens(
+    encoder: nn.Module, check: PaddingCheck, is_real: Tensor, vocab_size: int
 ) -> Unpadded | None:
-    """The tokens to compute, if enough of the others are there and nothing can see them.
-
-    `words` is the size of the encoder's vocabulary.
-    """
-    reader = _reader.get()
-    if reader is None or reader.encoder is not encoder:
+    """The tokens to compute, or None if there is too little padding or something may read it."""
+    consumer = _consumer.get()
+    if consumer is None or consumer.encoder is not encoder:
         return None
     skipped = is_real[:, 1:].numel() - int(is_real[:, 1:].sum())
     if skipped < max(_LEAST_SKIPPED, _LEAST_SKIPPED_SHARE * is_real.numel()):
         return None
-    return Unpadded.of(is_real) if (reader.check or check).passes(reader, words) else None
+    return Unpadded.of(is_real) if (consumer.check or check).passes(consumer, vocab_size) else None

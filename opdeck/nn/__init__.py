@@ -1,4 +1,4 @@
-"""Modules over opdeck's ops."""
+"""Modules that run on opdeck's ops: norms, quantized linear layers and embedding tables."""
 
 from opdeck._migrations import weight_pickles
 from opdeck._utils.pickles import pin_module
@@ -6,9 +6,9 @@ from opdeck.embeddings.named import NamedEmbeddingBags
 from opdeck.embeddings.serving.bag import QuantizedEmbeddingBag
 from opdeck.embeddings.serving.sharded import ShardedTableBatchedEmbedding
 from opdeck.embeddings.serving.table_batched import TableBatchedEmbedding
-from opdeck.embeddings.training.cached import CachedEmbeddingBags
+from opdeck.embeddings.training.caching.cached import CachedEmbeddingBags
 from opdeck.embeddings.training.optimizer import RowOptimizer
-from opdeck.embeddings.training.sharded import ShardedTrainableEmbeddingBags
+from opdeck.embeddings.training.sharding.sharded import ShardedTrainableEmbeddingBags
 from opdeck.embeddings.training.trainable import TrainableEmbeddingBags
 from opdeck.quantization.weight import QuantizedWeight
 

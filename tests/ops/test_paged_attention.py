@@ -22,10 +22,8 @@ def in_pages(key, value, page_size, counts):
     """The first `counts[b]` tokens of each sequence, among NaN, and a view of a wider table."""
     batch, columns = len(counts), -(-max(counts) // page_size)
     keys, values = (
-        part.new_full((batch * columns, part.shape[1], page_size, part.shape[3]), spoiled)
-        for part, spoiled in (
-            (p, torch.nan if p.is_floating_point() else 255) for p in (key, value)
-        )
+        part.new_full((batch * columns, part.shape[1], page_size, part.shape[3]), filler)
+        for part, filler in ((p, torch.nan if p.is_floating_point() else 255) for p in (key, value))
     )
     table = torch.full((batch, 4096), -1)[:, ::2]
     for b, own in enumerate(torch.randperm(batch * columns).view(batch, columns)):
@@ -210,5 +208,17 @@ def test_the_reference_in_pieces(monkeypatch):
     args = next(samples_of(PagedAttentionBuilder(), quick=True)).args
     wide = [a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args]
     whole = operators.paged_attention(*wide)
-    monkeypatch.setattr(unpaged_reference, "MOST_SCORES", 2000)
+    monkeypatch.setattr(unpaged_reference, "MAX_SCORES", 2000)
     torch.testing.assert_close(operators.paged_attention(*wide), whole)
+
+
+def test_a_write_follows_autograds_rules():
+    keys, values = torch.zeros(2, 1, 2, 4), torch.zeros(2, 1, 2, 4)
+    new, slots = torch.ones(1, 1, 1, 4), torch.tensor([[3]])
+    loss = (values * torch.ones(4, requires_grad=True)).sum()
+    write_pages(keys, values, new, new, slots)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    write_pages(keys, values, new.requires_grad_(), new, slots)
+    (keys + 2 * values).sum().backward()
+    assert new.grad.flatten().tolist() == [3.0] * 4

@@ -9,23 +9,26 @@ from torch import Tensor
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck._utils.torch_internals import Args, Kwargs
 
-from .stand_ins import TensorStandIn
+from .placeholders import TensorPlaceholder
 
 
 class _Rows(NamedTuple):
-    """A tensor with a row for each token, such as the hidden states or a rotary table."""
+    """Describes a tensor with a row for each token, such as the hidden states or a rotary table."""
 
-    is_shared: bool  # by the sequences
+    is_shared: bool  # all sequences of the batch share one copy
     dtype: torch.dtype
     width: int
 
 
 class Signature(NamedTuple):
-    """The first argument is `[batch, tokens, width]` or `[tokens, width]`."""
+    """What a program depends on in a call's arguments.
+
+    The first argument is `[batch, tokens, width]` or `[tokens, width]`.
+    """
 
     device: torch.device
     has_batch: bool
-    names: tuple[str, ...]  # of the last arguments
+    names: tuple[str, ...]  # of the keyword arguments, whose forms come last
     forms: tuple[object, ...]  # None, a bool, `_Rows`, a tuple of forms, or else only a class
 
 
@@ -61,18 +64,18 @@ def _forms_of(values: Args, device: torch.device, leading: torch.Size) -> list[o
 
 
 class TrialArguments:
-    """Arguments of that signature. `stand_in(source, kind)` makes each that is no tensor."""
+    """Random arguments of a signature. `placeholder(source, kind)` makes those of other classes."""
 
     def __init__(
         self,
         signature: Signature,
         batch: int,
         tokens: int,
-        stand_in: Callable[[str, type], object],
+        placeholder: Callable[[str, type], object],
     ) -> None:
         self.rows: dict[str, Tensor] = {}  # by the program's expression for each
         self._signature, self._batch, self._tokens = signature, batch, tokens
-        self._stand_in, self._generator = stand_in, torch.Generator().manual_seed(0)
+        self._placeholder, self._generator = placeholder, torch.Generator().manual_seed(0)
         count = len(signature.forms) - len(signature.names)
         positional, named = signature.forms[:count], signature.forms[count:]
         self.args = [self._made(f"args[{at}]", form) for at, form in enumerate(positional)]
@@ -93,5 +96,7 @@ class TrialArguments:
         if not isinstance(form, type):
             return form
         return (
-            TensorStandIn.of(source) if issubclass(form, Tensor) else self._stand_in(source, form)
+            TensorPlaceholder.of(source)
+            if issubclass(form, Tensor)
+            else self._placeholder(source, form)
         )

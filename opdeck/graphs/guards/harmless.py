@@ -1,6 +1,6 @@
-"""The values that outside code may use: they have no effect and no input that a guard cannot see.
+"""The values that user code may use: those with no side effect and no input that a guard misses.
 
-Whatever is not known to be such a value is taken not to be one.
+This is an allowlist. Any value that it does not know counts as harmful.
 """
 
 import enum
@@ -12,7 +12,7 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 import torch
 from torch import Tensor
 
-from .trace import is_library_name, is_outside_name
+from .trace import is_library_name, is_user_module_name
 
 CONSTANTS = (
     *(type(None), bool, int, float, complex, str, bytes, range, slice, enum.Enum),
@@ -42,7 +42,7 @@ _TORCH_QUERIES = {
     *(torch.compiler.is_compiling, torch.jit.is_tracing, torch.jit.is_scripting),
 }
 _OPERATORS_WITH_EFFECTS = {"_print", "from_file"}
-# Of a tensor: what no guard watches, and what lasts without being a value.
+# Attributes of a tensor that no guard watches, or that keep state beside its values.
 _UNWATCHED_ATTRIBUTES = {
     *("requires_grad", "requires_grad_", "grad", "backward", "register_hook", "_version"),
     *("data_ptr", "storage", "untyped_storage", "is_pinned", "is_shared", "share_memory_"),
@@ -55,26 +55,26 @@ _PLAIN_SPECIAL_NAMES = {
 
 
 def is_harmless_attribute(name: str) -> bool:
-    """Special names, such as `__dict__`, lead to things without naming them."""
+    """Most special names, such as `__dict__`, give access to values without naming them."""
     if name.startswith("__") and name.endswith("__"):
         return name in _PLAIN_SPECIAL_NAMES
     return name not in _UNWATCHED_ATTRIBUTES
 
 
 def is_harmless_module(module: ModuleType) -> bool:
-    """Each of its members is then judged for itself."""
+    """Whether user code may name it. Each member that it uses is then checked separately."""
     name = module.__name__
     if name.startswith(("torch.ops", "torch.backends")):  # their members are looked up in C
         return False
     is_known = is_library_name(name) or _package(name) in (*_STANDARD_PACKAGES, "numpy")
-    return is_known or (is_outside_name(name) and "__getattr__" not in vars(module))
+    return is_known or (is_user_module_name(name) and "__getattr__" not in vars(module))
 
 
 def is_harmless_callable(value: object) -> bool:
-    """Outside Python counts as harmless here, since the trace judges it when it runs."""
+    """A user's Python function counts as harmless here, since the trace checks it when it runs."""
     if type(value).__name__ == "ufunc":  # numpy's arithmetic
         return True
-    if type(value) is _CACHED:  # a cache would hide outside code from the trace
+    if type(value) is _CACHED:  # a cache would hide user code from the trace
         value = inspect.unwrap(value)
         return is_harmless_callable(value) and is_library_name(home_of(value))
     if not isinstance(value, (FunctionType, BuiltinFunctionType, type)):
@@ -84,12 +84,12 @@ def is_harmless_callable(value: object) -> bool:
     if isinstance(value, type) and issubclass(value, (BaseException, Tensor, enum.Enum)):
         return True
     module, name = home_of(value), value.__name__
-    if hasattr(value, "__wrapped__") and not is_outside_name(module):
+    if hasattr(value, "__wrapped__") and not is_user_module_name(module):
         return is_harmless_callable(value.__wrapped__)
     if _package(module) in _STANDARD_PACKAGES:
         return name not in _BY_COMPUTED_NAME
     if _package(module) != "torch":
-        is_known = is_outside_name(module) or is_library_name(module)
+        is_known = is_user_module_name(module) or is_library_name(module)
         return is_known and _is_python(value) and not module.endswith("logging")
     if isinstance(value, BuiltinFunctionType):
         return name not in _OPERATORS_WITH_EFFECTS and hasattr(torch.ops.aten, name)
@@ -105,7 +105,7 @@ def is_plain_object(value: object) -> bool:
 def _is_plain_base(kind: type) -> bool:
     if kind in (object, types.SimpleNamespace) or kind.__module__ in _INTERFACES:
         return True
-    is_traced = is_outside_name(kind.__module__) or is_library_name(kind.__module__)
+    is_traced = is_user_module_name(kind.__module__) or is_library_name(kind.__module__)
     return is_traced and is_harmless_callable(kind) and not vars(kind).get("__slots__")
 
 

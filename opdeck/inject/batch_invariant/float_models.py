@@ -16,23 +16,26 @@ from opdeck.quantization.weight import QuantizedWeight
 
 from .products import batch_invariant_mode
 
-Arithmetic = Callable[[], AbstractContextManager[object]]
+ModeFactory = Callable[[], AbstractContextManager[object]]
 
 
-def arithmetic_for(model: nn.Module) -> Arithmetic:
-    """For its passes in a batch."""
+def invariant_mode_in_batch(model: nn.Module) -> ModeFactory:
+    """The mode for the model's passes in a continuous batch, if it is a float model on the CPU."""
     is_float = all(p.is_cpu and not isinstance(p, QuantizedWeight) for p in model.parameters())
     if is_float and not any(map(_is_compiled, model.modules())):
         return batch_invariant_mode
     return nullcontext
 
 
-def arithmetic_alone(model: nn.Module) -> Arithmetic:
-    """For `generate`. Matrix units, which our kernel lacks, make torch's prompts much faster."""
+def invariant_mode_in_generate(model: nn.Module) -> ModeFactory:
+    """The same for `generate`, unless torch's products use matrix units.
+
+    opdeck's kernel does not use those, and would make a prefill much slower.
+    """
     dtypes = matrix_unit_dtypes()
     if sys.platform == "darwin" or (dtypes and any(p.dtype in dtypes for p in model.parameters())):
         return nullcontext
-    return arithmetic_for(model)
+    return invariant_mode_in_batch(model)
 
 
 def _is_compiled(module: nn.Module) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from opdeck.graphs.cache import GraphCache
 from opdeck.parallel.ranks.group import TensorParallelGroup
 
-from .heads import Inputs, LayerPages
+from .paged_kv import Inputs, LayerPages
 from .ranks import Ranks
 from .requests import Request
 from .sampling import Rules
@@ -21,7 +21,7 @@ class Layout(Protocol):
 
     longest: int  # a sequence of so many tokens, or more, needs a cache of its own
     can_resume: bool  # whether several tokens can follow those in a cache
-    fresh_state: list[Tensor]  # a hybrid's, each `[1, ...]`
+    initial_state: list[Tensor]  # a hybrid's, each `[1, ...]`
 
     def new_pages(self, pages: int, page_tokens: int) -> list[LayerPages]: ...
 
@@ -45,8 +45,10 @@ class Served(Protocol):
         """Goes around the model's code, which then has that adapter."""
 
     def graph_cache(self) -> GraphCache[Any]:
-        """That of the model as it is now."""
+        """The graph cache for the model's present state."""
 
-    def rules(self, request: Request, new_tokens: int) -> Rules: ...
+    def rules(self, request: Request, new_tokens: int) -> Rules:
+        """How the request's tokens are chosen, and when it ends."""
 
-    def own_cache(self, request: Request, tokens: list[int], new_tokens: int) -> OwnCache: ...
+    def own_cache(self, request: Request, tokens: list[int], new_tokens: int) -> OwnCache:
+        """Serves a request that cannot use pages."""

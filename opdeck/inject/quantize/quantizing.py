@@ -1,8 +1,7 @@
-"""Carries a plan out, one module at a time."""
+"""Quantizes a model according to a plan, one module at a time."""
 
 from torch import Tensor, nn
 
-from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.nn.layers import (
     adopt,
     is_adopted,
@@ -11,14 +10,15 @@ from opdeck.nn.layers import (
     matrix_names,
     quantized_weights,
 )
-from opdeck.quantization.weight import fit
+from opdeck.quantization.weight import fit, require_kernel_dtype
 
 from .importance import Importance
-from .planning import Plan, holders_of_weights, matrix_ids
+from .planning import Plan
+from .structure import holders_of_weights, matrix_ids
 
 
 class Quantizer:
-    """The weights need their values only when their turn comes."""
+    """Quantizes modules one by one, so that each can be quantized as soon as it is loaded."""
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         self._model = model
@@ -30,7 +30,7 @@ class Quantizer:
         self.replan(plan)
 
     def replan(self, plan: Plan) -> None:
-        """Also looks at the ties anew."""
+        """Switch to another plan, and find the tied weights again."""
         self._plan, self._planned = plan, set(map(self._model.get_submodule, plan))
         holders = holders_of_weights(self._model)
         self._holders = {m: holders.get(matrix_ids(m)[0], [m]) for m in self._planned}
@@ -41,7 +41,7 @@ class Quantizer:
         return [name for module in tied for name in self._names[module]]
 
     def is_ready(self, name: str) -> bool:
-        """Whether what it is rounded by has values, and is quantized if it must come first."""
+        """Whether the module is loaded, with all that its importance is estimated from."""
         layer = self._model.get_submodule(name)
         has_values = not any(matrix.is_meta for matrix in matrices(layer).values())
         return has_values and (
@@ -49,17 +49,14 @@ class Quantizer:
         )
 
     def quantize(self, name: str, moments: Tensor | None = None) -> None:
-        """`moments` is the layer's `x.T @ x`. Without it, the inputs are estimated."""
+        """Quantize one module. `moments` is its `x.T @ x`; without it, the inputs are estimated."""
         layer, precisions = self._model.get_submodule(name), self._plan[name]
         estimated = None if self._importance is None else self._importance.estimate(layer)
         moments = estimated if moments is None else moments
         weights = []
         try:
             for values, precision in zip(matrices(layer).values(), precisions, strict=True):
-                if values.dtype not in FLOAT_TYPES:
-                    raise TypeError(
-                        f"the weight must be float32, bfloat16 or float16, not {values.dtype}"
-                    )
+                require_kernel_dtype(values)
                 bits, group_size, scheme, multiples = precision
                 weight = fit(values, bits, group_size, moments, scheme, multiples)
                 weights.append(nn.Parameter(weight))
@@ -77,7 +74,7 @@ class Quantizer:
 
 
 def _was_always_quantized(holders: list[nn.Module]) -> bool:
-    """If not, a state dict of an earlier release has these modules in float."""
+    """Whether every release quantized these modules, so that no state dict has them in float."""
     others = [m for m in holders if type(m) is not nn.Linear and not is_transposed_linear(m)]
     return len(others) < len(holders) and all(type(module) is nn.Embedding for module in others)
 

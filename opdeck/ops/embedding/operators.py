@@ -1,6 +1,7 @@
 """The lookup operator."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +20,8 @@ from opdeck.op_builder.contract.composite import Composite
 from . import reference
 from .layout import MAX_WIDTH, MEAN, NONE, SUM, Feature
 
+T = TypeVar("T")
+
 _REQUEST = (
     "Tensor weights, Tensor layout, Tensor? remapping, Tensor indices, Tensor offsets,"
     " Tensor? per_sample_weights"
@@ -26,8 +29,19 @@ _REQUEST = (
 _SIZES = "int pooling, int width, int max_width, ScalarType dtype"
 
 
-def _looked_up(weights: Tensor, layout: Tensor, remapping: Tensor | None, *rest: Any) -> Output:
-    indices, offsets, per_sample_weights, status, pooling, width, max_width, dtype = rest
+def _looked_up(
+    weights: Tensor,
+    layout: Tensor,
+    remapping: Tensor | None,
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor | None,
+    status: Tensor | None,
+    pooling: int,
+    width: int,
+    max_width: int,
+    dtype: torch.dtype,
+) -> Output:
     _check_in_place(weights, torch.uint8, "weights")
     _check_in_place(remapping, torch.int32, "remapping")
     _check_in_place(status, torch.int64, "status")
@@ -46,7 +60,7 @@ def _looked_up(weights: Tensor, layout: Tensor, remapping: Tensor | None, *rest:
 def batch_size(
     features: int, indices: Tensor, offsets: Tensor, weights: Tensor | None, pooled: bool
 ) -> int:
-    """Checks a request's dtypes and shapes."""
+    """Checks a request's dtypes and shapes, and returns the number of bags of each feature."""
     for name, tensor in (("indices", indices), ("offsets", offsets)):
         _check_vector(tensor, name)
         check_indices(tensor, name)
@@ -75,6 +89,11 @@ def _check_in_place(tensor: Tensor | None, dtype: torch.dtype, name: str) -> Non
         require(tensor.is_contiguous(), name, " must be contiguous")
 
 
+def _without_status(function: Callable[..., T]) -> Callable[..., T]:
+    """Passes None for `status`, which follows the six tensors of the tables and the request."""
+    return lambda *args: function(*args[:6], None, *args[6:])
+
+
 lookup = Operator(
     f"embedding_lookup({_REQUEST}, Tensor(a!)? status, {_SIZES}) -> Tensor",
     outputs=_looked_up,
@@ -84,8 +103,8 @@ lookup = Operator(
 # only written argument is None. It may wait for the device, which a captured graph cannot.
 lookup_or_raise = Composite(
     f"embedding_lookup_or_raise({_REQUEST}, {_SIZES}) -> Tensor",
-    outputs=lambda *args: _looked_up(*args[:6], None, *args[6:]),
-    reference=lambda *args: lookup(*args[:6], None, *args[6:]),
+    outputs=_without_status(_looked_up),
+    reference=_without_status(lookup),
     tags=(torch.Tag.cudagraph_unsafe,),
 )
 
@@ -107,7 +126,7 @@ class EmbeddingBuilder(OpBuilder):
     With a `status` (int64, 2), the operator adds the two counts to it and need never wait for the
     device. A bad index then adds nothing, like a pruned one. A bad bag gives zeros and its indices
     are not counted; unpooled, it does so for the whole call. Without a `status`, the first bad bag,
-    or else the first bad index, is an error (`faults.raise_first_fault`).
+    or else the first bad index, raises an error.
     """
 
     NAME = "embedding"

@@ -8,12 +8,12 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedM
 from transformers.generation.continuous_batching import ContinuousMixin
 from transformers.generation.continuous_batching.requests import GenerationOutput
 
-from opdeck._utils.methods import own_method
+from opdeck._utils.objects.methods import own_method
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.inject.methods import FastPath, graphs_of
 from opdeck.integrations.transformers.generation.cache_dtype import take_cache_dtype
 from opdeck.integrations.transformers.generation.generate import Generate, stock_model_reason
-from opdeck.integrations.transformers.generation.kv_cache.narrow import refusal
+from opdeck.integrations.transformers.generation.kv_cache.low_precision import cache_dtype_error
 
 from .offline import BatchCall
 from .served import ServedModel, batching_obstacle
@@ -23,7 +23,7 @@ _HONOURED = (
     *("max_memory_percent", "allow_block_sharing", "return_logprobs", "seed"),
 )
 # They tune parts of transformers' loop that ours does not have, and change no result.
-_IDLE = (
+_IGNORED = (
     *("q_padding_interval_size", "kv_padding_interval_size", "max_blocks_per_request"),
     *("use_async_batching", "safety_margin", "auto_switch_to_flash", "max_queue_size"),
     *("per_request_processors", "drop_unsupported_processors", "max_cached_graphs"),
@@ -47,14 +47,33 @@ class InitBatching(_Batching):
 
     name = "init_continuous_batching"
 
-    def __call__(self, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def __call__(
+        self, generation_config: GenerationConfig | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
         if take_cache_dtype(self.module, generation_config, kwargs) is not None:
-            raise refusal("transformers' manager of continuous batching")
+            raise cache_dtype_error("transformers' manager of continuous batching")
         self._note("transformers' loop, for its manager of continuous batching")
         return self._stock()(generation_config, *args, **kwargs)
 
 
 class GenerateBatch(_Batching):
+    """`generate_batch` on opdeck's batcher, with transformers' arguments and results.
+
+    As in transformers, a caller's `GenerationConfig` gets no default from the model, not even its
+    end token. Without `max_new_tokens`, a request runs to its end token or the context's end,
+    whatever `max_length` says. Log-probabilities are those after the logits processors. Unlike
+    transformers' loop, it applies settings that are given as keywords, and processors such as
+    `repetition_penalty`.
+
+    Of a `ContinuousBatchingConfig` it honours the fields in `_HONOURED`, and ignores those in
+    `_IGNORED`. `seed` draws a seed for each request, whose tokens then do not depend on the
+    others'. Any other field, `persistent_manager`, beams, stop strings, token healing or an unknown
+    keyword leaves the call to transformers' loop.
+
+    It uses a `PeftModel`'s active adapter. Like transformers' loop, it leaves out one that needs
+    peft's own `generate`, such as prompt tuning.
+    """
+
     name = "generate_batch"
 
     @torch.no_grad()
@@ -89,7 +108,7 @@ class GenerateBatch(_Batching):
             with served.ranks.in_call({**call.compared, "the method": self.name, "warmup": warmup}):
                 return call.run(served, record_timestamps, progress_bar, warmup)
         if cache_dtype is not None:
-            raise refusal(reason)
+            raise cache_dtype_error(reason)
         options = (record_timestamps, progress_bar, persistent_manager, warmup)
         try:
             return self._stock()(
@@ -102,8 +121,10 @@ class GenerateBatch(_Batching):
 def _settings(
     model: PreTrainedModel, config: GenerationConfig, kwargs: dict[str, Any]
 ) -> dict[str, Any]:
-    """What `config` leaves unset is off: transformers' batching fills in no default, not even 50
-    for `top_k`. But an encoder-decoder cannot do without its first token.
+    """The settings of `generate` for each request.
+
+    What `config` leaves unset is off, since transformers' batching fills in no default, not even 50
+    for `top_k`. Only the start tokens come from the model, since an encoder-decoder needs them.
     """
     own, settings = model.generation_config, {"top_k": None}
     for name in vars(GenerationConfig()):
@@ -141,11 +162,11 @@ def _settings_reason(settings: dict[str, Any], kwargs: dict[str, Any]) -> str | 
 
 
 def _batching_reason(model: PreTrainedModel, batching: ContinuousBatchingConfig) -> str | None:
-    """A field that we do not know, as of a later release, is transformers' too."""
+    """The first field that needs transformers' loop. That includes any of a later release."""
     for field in fields(batching):
         name, value = field.name, getattr(batching, field.name)
         if name == "use_cuda_graph" and (value is True or model.device.type == "cpu"):
             continue
-        if value != field.default and name not in (*_HONOURED, *_IDLE):
+        if value != field.default and name not in (*_HONOURED, *_IGNORED):
             return name
     return None

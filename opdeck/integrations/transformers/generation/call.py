@@ -16,12 +16,12 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 from transformers.utils import ModelOutput
 
 from opdeck.graphs.cache import Graphs
-from opdeck.graphs.guards.trace import foreign_callee
+from opdeck.graphs.guards.trace import user_callee
 from opdeck.inject.decode.decoder import Decoder
 from opdeck.parallel.ranks.group import TensorParallelGroup
 
 from .callbacks import is_self_contained, is_stock_streamer
-from .kv_cache.narrow import REPLACED, is_unused_narrow, refusal
+from .kv_cache.low_precision import REPLACED_CACHE, cache_dtype_error, is_unused_low_precision
 from .steps import BETWEEN_STEPS, is_overridden
 
 Result: TypeAlias = Tensor | ModelOutput
@@ -64,14 +64,14 @@ class Call:
 
     @property
     def runs_callers_code(self) -> bool:
-        """That may change the model, or the other callbacks, between two tokens."""
+        """Whether a callback is user code, which may change the model between two tokens."""
         if self.streamer is not None and not is_stock_streamer(self.streamer):
             return True
         callbacks = [self.processors, self.criteria, *self.processors, *self.criteria]
         return not all(map(is_self_contained, callbacks))
 
     def stock_reason(self, loop: str) -> str | None:
-        """What transformers' loop of that name honours, or reports, only on the model itself."""
+        """Why transformers' loop of that name must run on the model itself, or None."""
         for name in _STOCK_SETTINGS:
             if getattr(self.config, name, None) not in (None, False, "dynamic"):
                 return name
@@ -82,7 +82,7 @@ class Call:
             return f"a {loop} of the model's own"
         # Our loops call a model's own for each token, as transformers' do.
         called = [name for name in BETWEEN_STEPS if is_overridden(self.model, name)]
-        replaced = foreign_callee(function, self.model, besides=called)
+        replaced = user_callee(function, self.model, besides=called)
         return None if replaced is None else f"a replaced {replaced}"
 
     def note_stock(self, reason: str) -> None:
@@ -91,14 +91,14 @@ class Call:
     def run_stock(self, loop: str, reason: str, **options: object) -> Result:
         try:
             result = self.run_on(self.model, loop, **options)
-        finally:  # only now, since the model may have been its own assistant
+        finally:  # afterwards, since the model may have been its own assistant
             self.note_stock(reason)
-        if self.config.use_cache and is_unused_narrow(self.cache):
-            raise refusal(REPLACED)
+        if self.config.use_cache and is_unused_low_precision(self.cache):
+            raise cache_dtype_error(REPLACED_CACHE)
         return result
 
     def run_on(self, model: object, loop: str, **options: object) -> Result:
-        """transformers' loop of that name, on the model or on what stands in for it."""
+        """Runs transformers' loop of that name, on the model or on a `ModelProxy`."""
         arguments = {
             "logits_processor": self.processors,
             "stopping_criteria": self.criteria,
@@ -108,8 +108,8 @@ class Call:
         return function(model, self.ids, **arguments | options, **self.kwargs)
 
 
-class StandIn:
-    """Takes the model's place in one of transformers' loops. What it lacks is the model's."""
+class ModelProxy:
+    """Takes the model's place in one of transformers' loops, and forwards all else to it."""
 
     def __init__(self, call: Call) -> None:
         self._call, self._model = call, call.model

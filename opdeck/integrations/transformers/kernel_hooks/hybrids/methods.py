@@ -15,8 +15,8 @@ from typing import TypeGuard
 
 from torch import nn
 
-from opdeck._utils.functions import code_in, rebuilt
-from opdeck._utils.methods import is_class_forward
+from opdeck._utils.objects.functions import code_in, rebuilt
+from opdeck._utils.objects.methods import is_class_forward
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import Trace, is_library_function, trust
 from opdeck.graphs.modes import is_plain_inference
@@ -79,9 +79,9 @@ def _method(kind: type[nn.Module], name: str) -> Function:
 
 
 class _Rebinding:
-    """A copy of a method that calls our substitutes, directly or through its file's helpers.
+    """A copy of a method that calls the substitutes, directly or through its file's helpers.
 
-    `function` is None if it would call none. It stands while `guard` holds.
+    `function` is None if it would call none of them. It is valid while `guard` holds.
     """
 
     def __init__(self, kind: type[nn.Module], name: str) -> None:
@@ -148,5 +148,5 @@ def _has_kernel(hook: nn.Module) -> bool:
 
 
 def _has_other_kernel(module: nn.Module) -> bool:
-    """Whether the user has had `kernels` put one behind a function of this module's."""
+    """Whether the user has installed a `kernels` kernel for one of this module's functions."""
     return any(map(_has_kernel, vars(module).get("_kernel_funcs", {}).values()))
