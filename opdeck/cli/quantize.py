@@ -12,9 +12,9 @@ from opdeck.inject.quantize.planning import MODES
 from opdeck.integrations.transformers.pretrained import load_source
 from opdeck.integrations.transformers.running.console import quiet_transformers
 from opdeck.integrations.transformers.running.size import weight_bytes
-from opdeck.integrations.transformers.saving.by_name import is_gguf_name
 from opdeck.integrations.transformers.saving.companions import save_with_companions
 from opdeck.integrations.transformers.sources.source import Source
+from opdeck.quantization.formats.gguf.parts import is_gguf_name
 from opdeck.quantization.weight import QuantizedWeight, type_name
 
 from .arguments import model_source

@@ -13,11 +13,12 @@ from opdeck._utils.imports import require
 from opdeck.inject.families.registry import GGUF_ARCHITECTURES
 from opdeck.integrations.transformers.folders.finding import find_file
 from opdeck.integrations.transformers.folders.notes import Notes
+from opdeck.integrations.transformers.folders.weight_files import CONFIG
 from opdeck.integrations.transformers.release import recent_transformers
 from opdeck.integrations.transformers.sources.model_file import Deferred, SelfContainedFile
 from opdeck.quantization.formats.gguf.file import GgufFile
 from opdeck.quantization.formats.gguf.header import has_magic_bytes
-from opdeck.quantization.formats.gguf.parts import part_names
+from opdeck.quantization.formats.gguf.parts import is_gguf_name, part_names
 from opdeck.quantization.formats.gguf.settings.part import Reading
 
 from .settings import read_file
@@ -30,7 +31,7 @@ _PROGRESS_DELAY = 0.5  # seconds
 
 
 class GgufModel(SelfContainedFile):
-    """Its model and its tokenizer are each checked when asked for."""
+    """A GGUF file. Its model and its tokenizer are validated separately, when they are read."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -40,7 +41,7 @@ class GgufModel(SelfContainedFile):
     def find_named(cls, source: str) -> Path | None:
         """On the hub, the name is `owner/model/name.gguf`."""
         path = Path(source)
-        has_suffix = path.suffix.lower() == ".gguf"
+        has_suffix = is_gguf_name(path)
         if path.is_file():
             return path if has_suffix or has_magic_bytes(path) else None
         if path.is_dir() or not has_suffix:
@@ -55,8 +56,11 @@ class GgufModel(SelfContainedFile):
 
     @classmethod
     def find_inside(cls, source: str) -> Path | None:
+        """The one model in a folder that has no `config.json`."""
         folder = Path(source)
-        files = [] if (folder / "config.json").exists() else sorted(folder.glob("*.gguf"))
+        if (folder / CONFIG).exists():
+            return None
+        files = sorted(file for file in folder.glob("*") if is_gguf_name(file) and file.is_file())
         models = {part_names(file.name)[0]: file for file in reversed(files)}
         if len(models) > 1:
             names = sorted(file.name for file in models.values())
@@ -76,10 +80,10 @@ class GgufModel(SelfContainedFile):
         return config
 
     def read_tensors(self, model: "PreTrainedModel") -> Mapping[str, Tensor | Deferred]:
-        """Floats wait for their turn, so that each is quantized, sharded or cast as it comes."""
+        """A float file is read lazily, so each tensor is quantized, sharded or cast as it comes."""
         naming_errors = self._file.naming_errors
         with naming_errors():
-            readers = tensor_readers(self._file, model, self._reading.spent)
+            readers = tensor_readers(self._file, model, self._reading.consumed)
         if not self._file.is_quantized:
             return {name: Deferred(naming_errors()(read)) for name, read in readers.items()}
         bar = recent_transformers().logging.tqdm(
