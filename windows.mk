@@ -15,13 +15,8 @@ WINDOWS_PACKAGES := filelock typing-extensions setuptools sympy networkx jinja2 
 # With a safe path, `import opdeck` finds the installed wheel and not this folder.
 WINE_PYTEST := PYTHONPATH= PYTHONSAFEPATH=1 PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE \
 	$(WINE_PYTHON) -m pytest -p no:cacheprovider
-<<<<<<< HEAD
 WINDOWS_FILE_TESTS := tests/io/test_transfers.py tests/_utils/test_files.py \
-	tests/embeddings/files/test_storage.py tests/integrations/transformers/test_whole_saves.py
-=======
-WINDOWS_FILE_TESTS := tests/test_io.py tests/_utils/test_files.py \
 	tests/embeddings/files/test_storage.py tests/integrations/transformers/saving/test_whole_saves.py
->>>>>>> files
 WINDOWS_SHORT_TESTS := tests/windows/system_checks.py tests/graphs/test_replay.py $(WINDOWS_FILE_TESTS)
 WINDOWS_SHORT_CHOICE := system_checks or (test_replay and not any_chain) or test_files or \
 	descriptor or strided or version_1_still or straight_into or mapped_file or holds_none or \
