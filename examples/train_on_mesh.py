@@ -1,4 +1,4 @@
-"""Fine-tunes a model on a mesh of ranks. Stop it at any time, and the same command goes on.
+"""Fine-tunes a model on a mesh of ranks. Stop it at any time, and the same command resumes.
 
 torchrun --standalone --nproc-per-node 2 examples/train_on_mesh.py tuned
 torchrun --standalone --nproc-per-node 4 examples/train_on_mesh.py tuned --text book.txt --steps 200
@@ -27,14 +27,16 @@ def parse_arguments():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a name or a folder")
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: one paragraph)")
     parser.add_argument("--tp", type=int, default=2, help="ranks for each replica of the model")
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--save-every", type=int, default=5, metavar="STEPS")
+    parser.add_argument("--steps", type=int, default=20, help="optimizer steps in total")
+    parser.add_argument(
+        "--save-every", type=int, default=5, metavar="STEPS", help="steps between checkpoints"
+    )
     parser.add_argument("--stop-after", type=int, metavar="STEP", help="as if it were interrupted")
     parser.add_argument(
         "--batch", type=int, default=4, help="sequences in a step, over all replicas"
     )
     parser.add_argument("--length", type=int, default=32, help="tokens in a sequence")
-    parser.add_argument("--lr", type=float, default=5e-5)
+    parser.add_argument("--lr", type=float, default=5e-5, help="the learning rate")
     return parser.parse_args()
 
 
@@ -48,8 +50,8 @@ def main():
     opdeck.init_distributed()
     accelerator = opdeck.get_accelerator()
     device = accelerator.current_device_name()
-    replicas, left = divmod(dist.get_world_size(), options.tp)
-    if left or options.batch % replicas:
+    replicas, remainder = divmod(dist.get_world_size(), options.tp)
+    if remainder or options.batch % replicas:
         raise SystemExit(
             "--tp must divide the ranks, and the number of replicas must divide --batch"
         )
@@ -79,7 +81,8 @@ def main():
         torch.manual_seed(step)  # so that a resumed run sees the batches that it would have seen
         batch = windows[torch.randint(len(windows), (options.batch,))]
         ids = batch.chunk(replicas)[mesh["dp"].get_local_rank()].to(device)
-        (loss := model(ids, labels=ids, use_cache=False).loss).backward()
+        loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
         norm = clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -79,7 +79,7 @@ def inject_model(
             if quantize and not (plan or takeovers or bags):
                 raise ValueError("the model has no linear layer left to quantize")
             passes = in_passes(model, plan) if samples and plan else []
-            shard_model(model, parallel, for_codes=bool(quantize))
+            shard_model(model, parallel, for_quantization=bool(quantize))
             quantizer, rest = Quantizer(model, plan), dict(plan)
             for name, moments in measure(model, passes, samples):
                 quantizer.quantize(name, moments)

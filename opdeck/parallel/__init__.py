@@ -1,4 +1,8 @@
-"""Tensor parallelism, as in Megatron-LM (Shoeybi et al., 2019). Start at `parallelize.py`."""
+"""Tensor parallelism, as in Megatron-LM (Shoeybi et al., 2019).
+
+`inject_model` and `load_model` shard a model. This package exports what describes your own modules
+to them, and what a training loop needs.
+"""
 
 from opdeck._utils.pickles import pin_module
 

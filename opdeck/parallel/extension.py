@@ -12,24 +12,24 @@ from .ranks.group import TensorParallelGroup
 
 
 class CallConventions:
-    """What the arguments and outputs of a library's models mean. These suit any module."""
+    """What the arguments and outputs of a library's models mean. The defaults suit any module."""
 
     # The attribute of a block that holds its function for activation checkpointing.
     checkpoint_attribute: str | None = None
 
     def harmless_arguments(self, model: nn.Module, method: str) -> tuple[str, ...]:
-        """Those in which ranks may differ, since they only add to what is returned."""
+        """The arguments that may differ between ranks, since they only add to what is returned."""
         return ()
 
     def compared_parts(self, name: str, value: object) -> Mapping[str, object] | None:
-        """What the ranks compare of an argument of the library's own class, by name."""
+        """The values to compare, by name, for an argument such as a KV cache. None if unknown."""
         return None
 
     def computes_loss(self, kwargs: Kwargs) -> bool:
         return False
 
     def replicated_keys(self, output: Mapping[str, object]) -> list[str]:
-        """The entries of an output that cannot be values by head."""
+        """The keys of the outputs that are the same on every rank, and not sharded by head."""
         return list(output)[:1]
 
     def generated_tokens(self, output: object) -> object:
@@ -46,7 +46,7 @@ class TensorParallelExtension:
         return False
 
     def adapt(self, model: nn.Module) -> None:
-        """Changes the methods that would take a newly sharded model for a whole one."""
+        """Replaces the methods of a newly sharded model that assume unsharded weights."""
 
     def language_model_head(self, model: nn.Module) -> nn.Module | None:
         """The output head, if `parallelize_loss` can replace the model's loss."""
@@ -60,14 +60,14 @@ class TensorParallelExtension:
         return model
 
     def without_adapters(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
-        """Each adapter gives its place to the layer under it, for planning."""
+        """Temporarily replaces each adapter by its base layer, for the planner."""
         return contextlib.nullcontext()
 
     def shard_adapters(self, model: nn.Module, group: TensorParallelGroup) -> None:
-        """Shards those that are still whole, as the layers under them are sharded."""
+        """Shards the adapters that are still unsharded, in the same way as their base layers."""
 
     def before_each_call(self, model: nn.Module) -> Callable[[], None] | None:
-        """What must run while the parameters are still DTensors."""
+        """A function to run before each call, while the parameters are still DTensors."""
         return None
 
 
@@ -75,5 +75,5 @@ EXTENSIONS = ExtensionPoint[TensorParallelExtension]("tensor_parallel")
 
 
 def call_conventions() -> CallConventions:
-    """They do not depend on the model's class, since a user's module may wrap a library's."""
+    """The conventions apply to every model, since a user's module may wrap a library's."""
     return next((each.conventions for each in EXTENSIONS if each.conventions), CallConventions())

@@ -1,11 +1,11 @@
-"""The base of tensor parallelism's forward hooks, and what a fast path may ask of any hook."""
+"""The base class of tensor parallelism's forward hooks, and what fast paths may ask of a hook."""
 
 from .pickling import TensorParallelPart
 
 
 class ParallelHook(TensorParallelPart):
-    backward_only = False  # it changes nothing without gradients, so a fused block may skip it
-    is_replayable = True  # it only calls operators, so a graph may stand for it
+    backward_only = False  # if it does nothing without gradients, a fused block may skip it
+    is_replayable = True  # if it only calls operators, a graph may record and replace it
 
 
 def is_parallel_hook(hook: object) -> bool:

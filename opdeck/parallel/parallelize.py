@@ -1,4 +1,18 @@
-"""Shards a model over ranks, in place."""
+"""Shards a model over ranks, in place. Start reading the package here.
+
+`shard_model` plans, verifies the plan, creates the process group and shards, in that order. The
+subpackages import only from those below them in this table.
+
+training      DDP, FSDP, gradient clipping and checkpoints
+sharding      turns a plan into checked edits
+runtime       DTensors between calls, and plain shards during them
+layers        the column-parallel, row-parallel and other layers, under Megatron-LM's names
+agreement     checks that the ranks have the same weights, arguments and loss
+planning      decides what to shard
+shards        shard specs, a module's state, and what other code sees of a shard
+collectives   differentiable collectives
+ranks         the process group, with its mesh, lock and random streams
+"""
 
 import contextlib
 import zlib
@@ -27,7 +41,7 @@ if TYPE_CHECKING:
 
 
 class ParallelConfig(NamedTuple):
-    """The arguments of `inject_model` and `load_model` that say how."""
+    """The arguments of `inject_model` and `load_model` that concern tensor parallelism."""
 
     injection_policy: Mapping[type, object] | None = None
     tp_size: int = 1
@@ -49,47 +63,52 @@ class ParallelConfig(NamedTuple):
 
         if not isinstance(mesh, DeviceMesh):
             raise TypeError(f"device_mesh must be a DeviceMesh, not {type(mesh).__name__}")
-        if size not in (1, ranks := tensor_parallel_dimension(mesh).size()):
+        ranks = tensor_parallel_dimension(mesh).size()
+        if size not in (1, ranks):
             raise ValueError(f"tp_size is {size}, but device_mesh has {ranks} ranks")
         return ranks
 
 
-def shard_model(model: nn.Module, config: ParallelConfig, *, for_codes: bool = False) -> None:
-    """Leaves this rank with plain shards, which may be quantized or filled until `distribute`.
+def shard_model(
+    model: nn.Module, config: ParallelConfig, *, for_quantization: bool = False
+) -> None:
+    """Replaces the model's weights by this rank's shards. With one rank it only verifies.
 
-    Shards `for_codes` end between quantization groups. With one rank it only checks the policy.
+    The shards are plain tensors, which the caller may quantize or fill before it calls
+    `distribute`. With `for_quantization`, their boundaries fall between quantization groups where
+    possible.
     """
     ranks = config.ranks
     if ranks == 1 and config.injection_policy is None:
         return
-    if is_tensor_parallel(model):
+    if group_of(model) is not None:
         raise ValueError("this model is already tensor-parallel")
     for extension in EXTENSIONS:
         model = extension.base_model(model)
 
-    with contextlib.ExitStack() as hidden:
+    with contextlib.ExitStack() as stack:
         for extension in EXTENSIONS:
-            hidden.enter_context(extension.without_adapters(model))
+            stack.enter_context(extension.without_adapters(model))
 
         # Work out which layers are columns and rows, and verify that. No other rank takes part.
         trace = Trace(model)
         plan = make_plan(model, config.injection_policy, trace, max(ranks, 2))
-        verifier = Verifier(model, plan, max(ranks, 2), for_codes=for_codes)
+        verifier = Verifier(model, plan, max(ranks, 2), for_quantization=for_quantization)
         if ranks == 1:
             return
         blocks = BlockStack(model, plan, trace, ranks) if config.sequence_parallel else None
         head = _head_for_parallel_loss(model, plan) if config.loss_parallel else None
 
-        # Join the other ranks, and make sure that they are about to do the same.
+        # Create the process group, and check that all ranks have the same weights and options.
         group = TensorParallelGroup(_mesh(model, config))
-        edits = Edits(model, plan, group, for_codes=for_codes)
+        edits = Edits(model, plan, group, for_quantization=for_quantization)
         options = (config.sequence_parallel, config.loss_parallel)
         digest = zlib.crc32(repr(options).encode(), digest_of(edits.specs))
         require_the_same(digest, group)
 
         # Nothing has changed so far. Shard the weights, and put the collectives around them.
         if blocks is not None:
-            blocks.attach(group)  # first, so that a layer's own hooks stand inside these
+            blocks.attach(group)  # first, so that a layer's own hooks run inside these
         edits.apply()
         verifier.attach()
         if head is not None:
@@ -97,12 +116,8 @@ def shard_model(model: nn.Module, config: ParallelConfig, *, for_codes: bool = F
     mark_models(model, group, digest, *options)
 
 
-def is_tensor_parallel(model: nn.Module) -> bool:
-    return group_of(model) is not None
-
-
 def local_shard_ranges(model: nn.Module) -> dict[str, tuple[int, Ranges]]:
-    """For each sharded parameter, under each of its names: a dimension, and the ranges held."""
+    """Maps each name of each sharded parameter to its sharded dimension and this rank's ranges."""
     return {
         f"{path}.{name}".lstrip("."): (spec.dim, spec.held[state.group.rank])
         for path, module in model.named_modules(remove_duplicate=False)
@@ -120,14 +135,15 @@ def _mesh(model: nn.Module, config: ParallelConfig) -> "DeviceMesh":
 
 def _head_for_parallel_loss(model: nn.Module, plan: Plan) -> nn.Module:
     heads = (extension.language_model_head(model) for extension in EXTENSIONS)
-    if (head := next((head for head in heads if head is not None), None)) is None:
+    head = next((head for head in heads if head is not None), None)
+    if head is None:
         raise UnknownLayout(
             "loss_parallel needs a causal language model of transformers with its usual loss, "
-            f"and {type(model).__name__} computes another"
+            f"and {type(model).__name__} has a different one"
         )
     if head not in (*plan.vocabulary, *plan.gathered):
         raise UnknownLayout(
-            f"loss_parallel needs a sharded output head, and {type(model).__name__}'s stays whole"
+            f"loss_parallel needs a sharded output head, and {type(model).__name__}'s is not"
         )
     return head
 

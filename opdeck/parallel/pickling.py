@@ -12,10 +12,16 @@ _constructors: dict[str, Callable[..., object]] = {}
 
 
 class TensorParallelPart:
-    """The one class by which a pickle names a model's layers, hooks, scopes and group.
+    """The only class of this package that the pickle of a tensor-parallel model names.
 
-    Each is stored as a version, a kind and its constructor's arguments, and is built anew from
-    those. A subclass states its `kind`. That and the arguments are a stored format.
+    Programs have no need to use it. Each layer, hook and group is pickled as a version, a kind and
+    its constructor's arguments, and is rebuilt from those on loading. A subclass declares its
+    `kind`, and both the kind and the arguments are a stored format.
+
+    Each rank saves its own model with `torch.save`, and loads that file again on the same ranks.
+    Pickles of earlier releases are converted as they load. Load them on all ranks at the same time,
+    because converting the oldest format needs communication. An optimizer in the same file follows
+    the converted parameters.
     """
 
     _kind: ClassVar[str]
@@ -27,7 +33,7 @@ class TensorParallelPart:
             register_kind(kind, cls)
 
     def _arguments(self) -> tuple[object, ...]:
-        """A module among them may still be empty when the constructor gets it."""
+        """The constructor's arguments. While unpickling, a module among them may still be empty."""
         return ()
 
     def __reduce_ex__(self, protocol: object) -> Recipe:

@@ -1,4 +1,4 @@
-"""What the checks of split models share. Every rank calls these."""
+"""What the checks of tensor-parallel models share. Every rank calls these."""
 
 import contextlib
 import copy

@@ -25,7 +25,7 @@ from opdeck.parallel.layers.resharding import ReshardInputs, ReshardOutputs
 from opdeck.parallel.layers.sequence import NeedsAllPositions, SequenceParallelBlock
 from opdeck.parallel.ranks.group import TensorParallelGroup
 from opdeck.parallel.ranks.mesh import mesh_of_size
-from opdeck.parallel.shards.spec import ShardSpec, Shares
+from opdeck.parallel.shards.spec import RangesByRank, ShardSpec
 from opdeck.parallel.shards.state import (
     shard_specs_of,
     update_state,
@@ -43,7 +43,9 @@ class Team:
 
 
 class Cut:
-    def __new__(cls, dim: int, size: int, held: Shares, wanted: Shares, _: Shares) -> ShardSpec:  # type: ignore[misc]
+    def __new__(
+        cls, dim: int, size: int, held: RangesByRank, wanted: RangesByRank, _: RangesByRank
+    ) -> ShardSpec:  # type: ignore[misc]
         return ShardSpec(dim, size, held, wanted)
 
 
@@ -141,8 +143,8 @@ class Gathering(Hook):
 
 
 class Resharding(Hook):
-    held: Shares
-    wanted: Shares
+    held: RangesByRank
+    wanted: RangesByRank
 
 
 class OutputsAsWanted(Resharding):

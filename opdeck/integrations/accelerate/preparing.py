@@ -1,7 +1,7 @@
-"""Replaces the methods of `Accelerator` that divide work among its processes.
+"""Patches the methods of `Accelerator` that divide work among its processes.
 
-The ranks of a replica get the same batches, and count once in averages, schedules and metrics.
-Each function takes the method that it replaces, and leaves other accelerators to it.
+The ranks of a replica get the same batches, and count once in averages, schedules and metrics. Each
+function takes the original method, and only calls that if no model is tensor-parallel.
 """
 
 from collections.abc import Callable
@@ -81,14 +81,14 @@ def prepare_data_loader(
     if (replicas := REPLICAS.get(accelerator)) is None:
         return original(accelerator, *args, **kwargs)
     if accelerator.dispatch_batches:
-        raise ValueError("dispatch_batches does not go with a tensor-parallel model")
+        raise ValueError("dispatch_batches=True is not supported with a tensor-parallel model")
     mesh = world_mesh(replicas.tp_size, accelerator.device.type)
     with (
         overriding(accelerator, _prepare_device_mesh=lambda: mesh),
         overriding(accelerator.dataloader_config, dispatch_batches=False),
     ):
         loader = original(accelerator, *args, **kwargs)
-    if replicas.count == 1:  # each rank would take itself for alone, and shuffle on its own
+    if replicas.count == 1:  # Accelerate then sees one process, and would not sync the shuffle
         loader.rng_types = ["torch"]
     return loader
 
@@ -111,7 +111,7 @@ def prepare_scheduler(
     *args: Any,
     **kwargs: Any,
 ) -> "AcceleratedScheduler":
-    """Accelerate steps it once for each process's batch. Here that is once for each replica's."""
+    """Accelerate steps a scheduler once for each process. This steps it once for each replica."""
     prepared, replicas = original(accelerator, *args, **kwargs), REPLICAS.get(accelerator)
     if replicas is None or prepared.split_batches or not prepared.step_with_optimizer:
         return prepared

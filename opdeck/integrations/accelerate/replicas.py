@@ -1,7 +1,4 @@
-"""What an `Accelerator` knows once it has met a tensor-parallel model.
-
-From then on it takes the ranks of each replica for one process.
-"""
+"""Records on an `Accelerator` that its model is tensor-parallel, so a replica is one process."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -22,8 +19,8 @@ _OTHER_ENGINES = ("DEEPSPEED", "FSDP", "MEGATRON_LM")
 @dataclass(frozen=True)
 class Replicas:
     count: int
-    tp_size: int  # the ranks in each
-    tp_rank: int  # this one's place among them
+    tp_size: int  # the number of ranks in each replica
+    tp_rank: int  # this rank's index in its replica
 
 
 REPLICAS: Slot[Replicas] = Slot("_opdeck_replicas")
@@ -49,5 +46,7 @@ def note_replicas(accelerator: "Accelerator", model: object) -> None:
         raise ValueError(f"Accelerate needs a model sharded over consecutive ranks, not {ranks}")
     replicas = Replicas(accelerator.num_processes // group.size, group.size, group.rank)
     if REPLICAS.get(accelerator) not in (None, replicas):
-        raise ValueError("an Accelerator's models must all be sharded over as many ranks")
+        raise ValueError(
+            "an Accelerator's models must all be sharded over the same number of ranks"
+        )
     REPLICAS.set(accelerator, replicas)

@@ -1,7 +1,9 @@
-"""Makes an `Accelerator` store a tensor-parallel model as it stores the whole one.
+"""Makes an `Accelerator` save a tensor-parallel model in the format of an unsharded one.
 
-Its own hooks do the work. They are registered for one call at a time, so that they run after a
-user's, and know whether that call writes safetensors.
+This uses Accelerate's own hooks. They are registered for one call at a time, so that they run after
+the user's, and know whether that call writes safetensors. The saving rank gathers the optimizer's
+state in host memory. A weight with act-order groups or fp32 int4 scales needs
+`safe_serialization=False`.
 """
 
 import contextlib
@@ -59,7 +61,7 @@ def load_state(
 
 
 def _before_saving(models: list[nn.Module], states: list[dict[str, Tensor]], folder: str) -> None:
-    """safetensors holds plain tensors, and a tied one once."""
+    """Prepares the state dicts for safetensors, which takes only plain tensors and no tied ones."""
     for model in filter(group_of, models):
         names = {name for name, _ in model.named_parameters()}
         for state in states:  # not by position, since a user's hook may have taken some out
@@ -85,7 +87,7 @@ def _before_loading(models: list["nn.Module | _Loader"], folder: str) -> None:
 
 
 class _Loader:
-    """safetensors would look for ties by the addresses of a model's tensors. DTensors have none."""
+    """Hides a model from safetensors' search for tied weights, which needs data pointers."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -95,14 +97,17 @@ class _Loader:
 
     def load_state_dict(self, state: dict[str, Tensor], *args: Any, **kwargs: Any) -> object:
         ties = list(_ties(self._model))
-        for key, other in (*(pair[::-1] for pair in ties), *ties):
-            if other in state:
-                state.setdefault(key, state[other])
+        for later, first in ties:  # the file may hold a tied weight under any one of its keys
+            if later in state:
+                state.setdefault(first, state[later])
+        for later, first in ties:
+            if first in state:
+                state.setdefault(later, state[first])
         return self._model.load_state_dict(state, *args, **kwargs)
 
 
 def _ties(model: nn.Module) -> Iterator[tuple[str, str]]:
-    """Each later key of a tied parameter, with its first."""
+    """Pairs each later key of a tied parameter with its first key."""
     firsts: dict[Tensor, str] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         key = state_keys(name)[0] if isinstance(parameter, QuantizedWeight) else name

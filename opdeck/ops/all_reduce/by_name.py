@@ -1,4 +1,4 @@
-"""What the collective operators do. An operator cannot take an object, so it takes a name."""
+"""Implements the collective operators. An operator cannot take an object, so it takes a name."""
 
 import itertools
 import weakref
@@ -17,7 +17,7 @@ class Ranks(Protocol):
 
 
 class Comparer(Protocol):
-    """Every rank calls a method together, and it raises on all of them if they differ."""
+    """Checks that raise on all ranks if their arguments differ. Each method is a collective."""
 
     def compare_calls(self, tensors: list[Tensor], numbers: list[int], layout: str) -> None: ...
 
@@ -30,13 +30,13 @@ _numbers = itertools.count()
 
 
 def register_ranks(ranks: Ranks) -> str:
-    """The name by which the operators find them, for as long as they live."""
+    """Returns a name by which the operators can find `ranks` for as long as it is alive."""
     _ranks[name := str(next(_numbers))] = ranks
     return name
 
 
 def register_comparer(comparer: Comparer) -> str:
-    """The name by which the operators find it, for as long as it lives."""
+    """Returns a name by which the operators can find `comparer` for as long as it is alive."""
     _comparers[name := str(next(_numbers))] = comparer
     return name
 

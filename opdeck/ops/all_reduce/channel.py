@@ -1,4 +1,8 @@
-"""A process group's shared memory, and the waiting, chunking and failing around its steps."""
+"""Runs collectives in a process group's shared memory, with chunking and failure detection.
+
+A waiting rank spins for microseconds, then yields its core, then sleeps, so there may be more ranks
+than cores.
+"""
 
 import time
 import weakref
@@ -42,7 +46,7 @@ class Channel:
             self._run(shared_sum, target, source, x.numel())
 
     def gather(self, out: Tensor, x: Tensor, widest: int) -> None:
-        """`widest` is the largest last dimension of any rank's `x`. One such row fits a slot."""
+        """`widest` is the largest last dimension of any rank's `x`. Such a row must fit a slot."""
         rows, count = x.shape[:-1].numel(), SLOT_BYTES // max(1, widest * x.element_size())
         if rows <= count:
             return self._run(shared_gather, out, x, out.numel())
@@ -52,7 +56,9 @@ class Channel:
 
     def _run(self, operator: Callable[..., None], out: Tensor, x: Tensor, tag: int) -> None:
         if self._failure:
-            raise RuntimeError(f"opdeck: the ranks are out of step since this: {self._failure}")
+            raise RuntimeError(
+                f"opdeck: the ranks are out of step after an earlier error: {self._failure}"
+            )
         self._step += 1
         deadline = time.monotonic() + self._timeout
         dead: list[int] = []

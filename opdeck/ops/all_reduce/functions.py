@@ -1,6 +1,6 @@
-"""Collectives that take shared memory where they can, and the process group otherwise.
+"""Collectives that use shared memory where they can, and the process group otherwise.
 
-Nothing that picks the route may differ between ranks.
+All ranks must choose the same route, so the choice may depend only on what they have in common.
 """
 
 import weakref
@@ -23,9 +23,23 @@ Group: TypeAlias = "dist.ProcessGroup | None"
 
 
 def all_reduce_sum(x: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
-    """The sum of every rank's `x`, as a new tensor that has the same bits on every rank.
+    """Sums `x` over the ranks, into a new tensor that has the same bits on every rank.
 
-    The ranks are taken to go on to compute the same loss, so the gradient passes through as it is.
+    float32, bfloat16 and float16 CPU tensors are summed in float32 through shared memory, if all
+    ranks are one user's processes on one Linux or Windows host and the native kernel is available.
+    That memory is 2 MB for each rank, and the system frees it when the last rank ends, even if it
+    is killed. In all other cases, and under `torch.compile`, the process group does the sum.
+
+    The gradient passes through unchanged, which assumes that all ranks compute the same loss.
+
+    Args:
+        x: A tensor of the same shape and dtype on every rank.
+        group: The process group. The default is the group of all ranks.
+
+    Raises:
+        RuntimeError: In shared memory, if the ranks pass different sizes or dtypes, if another
+            rank has exited, or once the process group's timeout has passed. Later sums in the
+            same group then fail too.
     """
     needs_grad = x.requires_grad and torch.is_grad_enabled()
     if needs_grad and torch.compiler.is_compiling():
@@ -39,7 +53,10 @@ def all_reduce_sum(x: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
 
 
 def gather_last_dim(x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
-    """Every rank's `x` side by side, given their last dimensions. It records no gradient."""
+    """Concatenates every rank's `x` along the last dimension, whose sizes are `widths`.
+
+    It records no gradient.
+    """
     x = x.detach().contiguous()
     if _is_being_captured(x):
         return operators.all_gather(x, widths, _name_of(group))
@@ -58,7 +75,7 @@ def gather_dim(x: Tensor, dim: int, widths: Sequence[int], group: Group) -> Tens
 
 
 def sum_and_scatter(x: Tensor, dim: int, widths: Sequence[int], group: Group) -> Tensor:
-    """This rank's width of the sum along `dim`. It records no gradient."""
+    """A reduce-scatter along `dim`, into parts of sizes `widths`. It records no gradient."""
     x, rank = x.detach(), dist.get_rank(group)
     if torch.compiler.is_compiling() or (x.dtype in FLOAT_TYPES and _channel(x, group)):
         return all_reduce_sum(x, group).split(list(widths), dim)[rank].clone()
@@ -104,7 +121,7 @@ def _channel(x: Tensor, group: Group) -> Channel | None:
 
 
 def _world(group: Group) -> dist.ProcessGroup:
-    """The group that None stands for. A rank outside a group holds a number in its place."""
+    """The default group, for None. torch gives a group's non-members an integer, which raises."""
     if group is None and (world := dist.group.WORLD) is not None:
         return world
     raise RuntimeError(

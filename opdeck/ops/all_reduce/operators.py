@@ -1,4 +1,4 @@
-"""The steps of a collective in shared memory, and whole collectives as graphs hold them."""
+"""The operators: single steps in shared memory, and whole collectives for graphs to record."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -16,14 +16,16 @@ from .layout import HEADER_BYTES
 _STEP = "(Tensor(a!) out, Tensor x, Tensor(b!) segment, int rank, int step, int tag, float timeout)"
 
 
-def _check(out: Tensor, x: Tensor, segment: Tensor, rank: int, *_: Any, joins: bool = True) -> None:
-    check_floats(None if joins else x, "x")
+def _check(
+    out: Tensor, x: Tensor, segment: Tensor, rank: int, *_: Any, is_gather: bool = True
+) -> None:
+    check_floats(None if is_gather else x, "x")
     check_dtype(out, x.dtype, "out")
     require(x.is_contiguous() and out.is_contiguous(), "x and out must be contiguous")
-    if joins:
+    if is_gather:
         require(x.dim() > 0, "x must have at least one dimension")
         require(out.dim() > 0, "out must have at least one dimension")
-    check_shape(out, (*x.shape[:-1], out.shape[-1]) if joins else x.shape, "out")
+    check_shape(out, (*x.shape[:-1], out.shape[-1]) if is_gather else x.shape, "out")
     check_dtype(segment, torch.uint8, "segment")
     is_rows = segment.dim() == 2 and segment.is_contiguous()
     require(is_rows, "segment must be contiguous, with one row for each rank")
@@ -34,7 +36,7 @@ def _check(out: Tensor, x: Tensor, segment: Tensor, rank: int, *_: Any, joins: b
 
 
 def refuse_second_order() -> None:
-    """For a backward pass, in which grad mode is on only under `create_graph=True`."""
+    """Call it in a backward function, where grad mode is on only under `create_graph=True`."""
     if torch.is_grad_enabled():
         raise RuntimeError("opdeck: create_graph=True is not supported across ranks")
 
@@ -46,7 +48,7 @@ def _pass_through(call: SimpleNamespace, grad: Tensor) -> dict[str, Tensor]:
 
 shared_sum = Operator(
     f"shared_sum{_STEP} -> ()",
-    outputs=lambda *args: _check(*args, joins=False),
+    outputs=lambda *args: _check(*args, is_gather=False),
     reference=reference.shared_sum,
     host_only=True,
 )
@@ -65,7 +67,7 @@ all_gather = Collective(
     outputs=lambda x, widths, ranks: Output((*x.shape[:-1], sum(widths)), x.dtype),
     reference=by_name.all_gather,
 )
-# A compiler keeps an operator that writes, and keeps the writes to one tensor in order.
+# It mutates `counter`, so that a compiler neither removes nor reorders its calls.
 compare_calls = Collective(
     "compare_calls(Tensor(a!) counter, Tensor[] tensors, SymInt[] numbers, str layout,"
     " str comparer) -> ()",
@@ -81,10 +83,11 @@ compare_gradient = Collective(
 
 
 class AllReduceBuilder(OpBuilder):
-    """`shared_sum` and `shared_gather` are one step among processes that have mapped `segment`.
+    """Builds the shared-memory collectives behind `all_reduce_sum`.
 
-    A rank posts `x` in its own row of the segment, waits for the others to post the same `step` and
-    `tag`, and fills `out`. A step that timed out may be tried again.
+    `shared_sum` and `shared_gather` each run one step among processes that have mapped `segment`. A
+    rank writes `x` into its own row of the segment, waits for the others to write the same `step`
+    and `tag`, and fills `out`. A step that timed out may be tried again.
     """
 
     NAME = "all_reduce"

@@ -20,7 +20,7 @@ from .operators import AllReduceBuilder
 
 
 def share_memory(size: int, group: dist.ProcessGroup) -> tuple[mmap.mmap, list[int]] | None:
-    """Zeroed memory and each rank's process id; or None, on every rank, if any cannot join."""
+    """Zeroed shared memory and each rank's process id, or None everywhere if a rank fails."""
     token = secrets.randbits(63)
     with contextlib.ExitStack() as cleanup:
         pid = handle = -1

@@ -1,4 +1,13 @@
-"""Makes sure that the ranks of a model are in the same call, for three numbers from each."""
+"""Checks that all ranks call a model with the same arguments.
+
+The usual case costs one exchange of three integers: a digest of the arguments, a flag, and a
+checksum of the random state. Only if the digests differ do the ranks compare argument by argument.
+
+Tensors, NumPy arrays, numbers and strings are compared, also inside lists and dicts, as are the
+integer and boolean tensors in a dataclass. If a float tensor differs only by rounding, all ranks
+use rank 0's values, except in a compiled call. If the difference comes from threads that reached
+the model in another order, the other ranks follow rank 0's order.
+"""
 
 import contextlib
 import sys
@@ -16,33 +25,37 @@ from opdeck.parallel.extension import CallConventions
 from opdeck.parallel.ranks.group import TensorParallelGroup
 from opdeck.parallel.ranks.rng import checksum, generators_for, is_unused
 
-# Floats that each rank computed for itself may differ by rounding. The first rank's are used.
+# Float tensors that each rank computed for itself may differ by this much.
 _TOLERANCE = 1e-4
 _MASKED = 9000  # additive masks use -10,000 or less, which says nothing of the other values' size
-_DEEPEST = 3
+_MAX_DEPTH = 3
 
 
 class Call:
-    """`values` has what the ranks compare, by the names that an error would give."""
+    """One call of a model. `values` holds what is compared, under the names that errors show."""
 
     def __init__(self, values: Mapping[str, object]) -> None:
         self._values = values
-        self._notes = {name: _note(value) for name, value in self._values.items()}
-        self.digest = zlib.crc32(repr(sorted(self._notes.items())).encode())
-        self._firsts: dict[int, Tensor] = {}  # by the id of this rank's tensor
+        self._fingerprints = {name: _fingerprint(value) for name, value in self._values.items()}
+        self.digest = zlib.crc32(repr(sorted(self._fingerprints.items())).encode())
+        self._rank0_values: dict[int, Tensor] = {}  # by the id of this rank's tensor
 
     def agree(
         self, group: TensorParallelGroup, *, may_wait: bool, is_compiled: bool = False
     ) -> None:
-        """Also gives every rank the first one's random state. The caller holds the lock."""
-        group.rng.use_common()
+        """Raises `ValueError` unless all ranks make this call, and syncs their random state.
+
+        The caller holds the lock. With `may_wait`, another thread's call may run first.
+        """
+        group.rng.use_shared()
         generators = generators_for(tensors_in(self._values))
         is_final = not may_wait
         while True:
             state = sum(checksum(generator.get_state()) for generator in generators)
             found = group.exchange([self.digest, is_final, state])
             digests, finals, states = zip(*found, strict=True)
-            if len(set(digests)) == 1 or not (difference := self._difference(group)):
+            difference = None if len(set(digests)) == 1 else self._difference(group)
+            if difference is None:
                 break
             if any(finals):
                 raise ValueError(
@@ -51,48 +64,52 @@ class Call:
                     "the model"
                 )
             if self.digest != digests[0]:
-                is_final = not group.lock.let_pass(digests[0], self.digest)
+                is_final = not group.lock.yield_to(digests[0], self.digest)
         if len(set(states)) > 1:
-            _take_the_first_state(generators, group, is_compiled=is_compiled)
+            _broadcast_random_state(generators, group, is_compiled=is_compiled)
 
     def as_on_first_rank(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        """The call's arguments, with the first rank's values for floats that differ by rounding."""
-        if not self._firsts:
+        """The call's arguments, with rank 0's values for float tensors that differ by rounding."""
+        if not self._rank0_values:
             return args, kwargs
 
         def first(x: Tensor) -> Tensor:
-            return _Replaced.apply(x, self._firsts[id(x)]) if id(x) in self._firsts else x
+            return (
+                _Replaced.apply(x, self._rank0_values[id(x)]) if id(x) in self._rank0_values else x
+            )
 
         def replaced(value: object) -> object:
-            differs = any(id(x) in self._firsts for x in tensors_in(value))
+            differs = any(id(x) in self._rank0_values for x in tensors_in(value))
             return tree_map_only(Tensor, first, value) if differs else value
 
         return tuple(map(replaced, args)), {name: replaced(x) for name, x in kwargs.items()}
 
     def _difference(self, group: TensorParallelGroup) -> str | None:
-        first, *others = everyones = group.exchange_objects(self._notes)
-        for name in dict.fromkeys(name for notes in everyones for name in notes):
+        """Describes the first argument that differs by more than rounding, if there is one."""
+        gathered = group.exchange_objects(self._fingerprints)
+        first, *others = gathered
+        for name in dict.fromkeys(name for fingerprints in gathered for name in fingerprints):
             own = first.get(name, ("nothing", 0))
             differing = [
-                (rank, note)
-                for rank, notes in enumerate(others, 1)
-                if (note := notes.get(name, ("nothing", 0))) != own
+                (rank, fingerprint)
+                for rank, fingerprints in enumerate(others, 1)
+                if (fingerprint := fingerprints.get(name, ("nothing", 0))) != own
             ]
-            for rank, note in differing:
-                if note[0] != own[0]:
-                    return f"{name}: rank 0 has {own[0]}, and rank {rank} has {note[0]}"
+            for rank, fingerprint in differing:
+                if fingerprint[0] != own[0]:
+                    return f"{name}: rank 0 has {own[0]}, and rank {rank} has {fingerprint[0]}"
             if differing:
-                value = cast(Tensor, self._values[name])  # only those have a checksum
+                value = cast(Tensor, self._values[name])  # only tensors have a checksum
                 values = group.broadcast(value) if value.is_floating_point() else None
                 if values is None or not _is_close(value, values, group):
                     return f"{name}: rank {differing[0][0]} has other values than rank 0"
-                self._firsts[id(value)] = values
+                self._rank0_values[id(value)] = values
         return None
 
 
 @contextlib.contextmanager
 def holding_lock(group: TensorParallelGroup, call: Call | None = None) -> Iterator[None]:
-    """Waits for other threads' calls to end; with `call`, until every rank is in that one."""
+    """Holds the group's lock. With `call`, it also waits until every rank makes that call."""
     is_outermost = group.lock.holder != get_ident()
     if is_outermost:
         group.lock.acquire(call.digest if call else None)
@@ -106,13 +123,13 @@ def holding_lock(group: TensorParallelGroup, call: Call | None = None) -> Iterat
 
 
 def leaves_of(arguments: Kwargs, conventions: CallConventions) -> dict[str, object]:
-    return dict(_leaves("", arguments, _DEEPEST, conventions))
+    return dict(_leaves("", arguments, _MAX_DEPTH, conventions))
 
 
 def _leaves(
     name: str, value: Any, depth: int, conventions: CallConventions
 ) -> Iterator[tuple[str, object]]:
-    """Other objects, such as a streamer, may well be given to one rank alone."""
+    """The comparable values inside an argument. Other objects, such as a streamer, may differ."""
     if isinstance(value, Tensor | bool | int | float | str):
         yield name, value
     elif value is None:
@@ -127,18 +144,19 @@ def _leaves(
         for path, part in parts.items():
             yield from _leaves(path, part, 0, conventions)
     elif "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray):
-        if torch.compiler.is_compiling() or value.dtype.kind in "biuf":  # it traces only numbers
+        if torch.compiler.is_compiling() or value.dtype.kind in "biuf":  # dynamo cannot read kind
             yield name, torch.from_numpy(value.copy())  # torch takes no negative stride
     elif depth and hasattr(value, "__dataclass_fields__"):
         for field in value.__dataclass_fields__:
             item = getattr(value, field, None)
             for path, leaf in _leaves(f"{name}.{field}", item, depth - 1, conventions):
-                # Its floats may be a cache of this rank's heads. Ids and masks never are.
+                # Its floats may be a KV cache of this rank's heads. Ids and masks never are.
                 if isinstance(leaf, Tensor) and not leaf.is_floating_point():
                     yield path, leaf
 
 
-def _note(value: object) -> tuple[str, int]:
+def _fingerprint(value: object) -> tuple[str, int]:
+    """A description of the value and, for a tensor, a checksum of its contents."""
     if not isinstance(value, Tensor):
         return repr(value), 0
     if value.is_nested or value.layout != torch.strided:
@@ -148,7 +166,11 @@ def _note(value: object) -> tuple[str, int]:
 
 
 def _is_close(x: Tensor, first: Tensor, group: TensorParallelGroup) -> bool:
-    """Value by value. One near zero may carry the rounding of a typical one."""
+    """Whether `x` is elementwise close to `first` on every rank.
+
+    The absolute tolerance follows the median magnitude, since a value near zero may carry the
+    rounding error of a typical one.
+    """
     tolerance = max(_TOLERANCE, 4 * torch.finfo(x.dtype).eps)
     x, first = x.detach().float(), first.float()
     sizes = first.abs()
@@ -157,10 +179,14 @@ def _is_close(x: Tensor, first: Tensor, group: TensorParallelGroup) -> bool:
     return all(verdict for (verdict,) in group.exchange([is_close]))
 
 
-def _take_the_first_state(
+def _broadcast_random_state(
     generators: list[torch.Generator], group: TensorParallelGroup, *, is_compiled: bool
 ) -> None:
-    """A compiler may draw all of a graph's seeds before this runs, and then it comes too late."""
+    """Gives all ranks rank 0's random state.
+
+    A compiled graph may have drawn all its seeds before this runs. That is certain not to have
+    happened only if the generators are unused, so otherwise a compiled call raises.
+    """
     is_in_time = not is_compiled or all(map(is_unused, generators))
     for generator in generators:
         generator.set_state(group.exchange_tensor(generator.get_state())[0].clone())
@@ -173,6 +199,8 @@ def _take_the_first_state(
 
 
 class _Replaced(torch.autograd.Function):
+    """Returns `values` in forward, and passes the gradient to `x` in backward."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, values: Tensor) -> Tensor:
         return values.clone()

@@ -1,4 +1,4 @@
-"""The ranks' comparisons as operators, which a compiled graph runs at each call."""
+"""The checks of calls and gradients as custom operators, so that a compiled graph runs them."""
 
 import ast
 import functools
@@ -25,16 +25,16 @@ def comparer_of(group: TensorParallelGroup) -> "Comparer":
 
 
 class Comparer:
-    """What the operators run. They can take only its `name`."""
+    """Implements the operators for one group. They cannot take objects, so they take its `name`."""
 
     def __init__(self, group: TensorParallelGroup) -> None:
         self.group, self.name = group, register_comparer(self)
-        # A compiler keeps an operator that writes, and keeps the writes to one tensor in order.
+        # `compare_calls` mutates this, so that a compiler neither removes nor reorders its calls.
         with torch.inference_mode(False):
             self._counter = torch.zeros((), dtype=torch.int64, device="cpu")
 
     def agree_in_graph(self, values: Mapping[str, object]) -> None:
-        """Tensors and numbers may change from call to call. The rest is fixed when it is traced."""
+        """Adds the check of a call to the graph. Strings and booleans become constants in it."""
         tensors, numbers, layout = [], [], []
         for name, value in values.items():
             if isinstance(value, bool | str):
@@ -59,16 +59,19 @@ class Comparer:
         Call(values).agree(self.group, may_wait=False, is_compiled=True)
 
     def compare_gradient(self, summary: Tensor, output: int, tolerance: float) -> None:
-        """`summary` starts with a norm. `output` says whose gradient it is."""
+        """Raises unless the ranks have close summaries of the gradient of output number `output`.
+
+        The first element of `summary` is a norm, which scales the tolerance.
+        """
         own = torch.tensor([output, *summary.tolist()], dtype=torch.float64, device="cpu")
         found = self.group.exchange_tensor(own)
         summaries = found[:, 1:].nan_to_num(1e300, 1e300, 1e300)  # all overflows are alike
         is_far = (summaries - summaries[0]).abs().amax(1) > tolerance * summaries[:, 0].min()
         if (differs := is_far | (found[:, 0] != found[0, 0])).any():
             raise ValueError(
-                f"rank {int(differs.nonzero()[0])} of this tensor-parallel model computed another "
-                "loss than rank 0. Give different labels or weights only to different replicas of "
-                "the model"
+                f"rank {int(differs.nonzero()[0])} of this tensor-parallel model computed a "
+                "different loss from rank 0. Give different labels or weights only to different "
+                "replicas of the model"
             )
 
 

@@ -1,4 +1,4 @@
-"""Makes sure that the ranks compute the same loss, which their collectives take for granted."""
+"""Checks that all ranks compute the same loss, which the backward collectives assume."""
 
 from functools import partial
 from typing import Any
@@ -15,11 +15,11 @@ from opdeck.parallel.ranks.rng import generator_of
 from .compiled import Comparer
 
 _SUMS = 8
-_STEP = 2.399963  # the golden angle, whose multiples never fall into a pattern
+_STEP = 2.399963  # the golden angle, so that the cosines of its multiples do not repeat
 
 
 def watch_gradients(output: object, comparer: Comparer, conventions: CallConventions) -> object:
-    """The ranks will compare the gradient of each whole tensor that a model has returned."""
+    """Makes the backward pass compare the gradient of each replicated output between the ranks."""
     if isinstance(output, Tensor):
         return _watched(output, 0, comparer)
     if isinstance(output, dict):
@@ -43,13 +43,14 @@ def _watched(value: object, number: int, comparer: Comparer) -> object:
 
 
 def _on_gradient(number: int, comparer: Comparer, grad: Tensor | None) -> None:
-    is_readable = type(grad) is Tensor and generator_of(grad.device) is not None  # not captured
+    # A device has no generator while a graph is being captured, when values cannot be read.
+    is_readable = type(grad) is Tensor and generator_of(grad.device) is not None
     if grad is not None and is_readable and not is_transformed():
         comparer.compare_gradient(_summary(grad), number, _tolerance(grad))
 
 
 def _summary(grad: Tensor) -> Tensor:
-    """A norm, and a few sums that notice a moved label. It reads the gradient once."""
+    """A norm and a few weighted sums, which change even if a label only moves."""
     grad = torch.atleast_2d(grad.detach()).flatten(0, -2)
     count, width = grad.shape
     places = partial(torch.arange, dtype=torch.float32, device=grad.device)
@@ -63,7 +64,7 @@ def _tolerance(grad: Tensor) -> float:
 
 
 class _Watched(torch.autograd.Function):
-    """A compiled graph takes no hook."""
+    """Does the work of the gradient hook in a compiled graph, which cannot take hooks."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, number: int, comparer: str) -> Tensor:
@@ -72,5 +73,5 @@ class _Watched(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        about = ctx.number, _tolerance(grad), ctx.comparer
-        return grad * compare_gradient(_summary(grad), *about), None, None
+        one = compare_gradient(_summary(grad), ctx.number, _tolerance(grad), ctx.comparer)
+        return grad * one, None, None

@@ -1,4 +1,4 @@
-"""Makes sure that the ranks start from one model."""
+"""Checks that all ranks start from the same weights."""
 
 import zlib
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ def digest_of(tensors: Iterable[Tensor]) -> int:
 
 
 def broadcast_replicated(model: nn.Module, group: TensorParallelGroup) -> None:
-    """Gives all ranks the first one's values of what they hold whole, such as a new head."""
+    """Gives all ranks rank 0's values of unsharded parameters and buffers, such as a new head's."""
     places: dict[Tensor, list[tuple[dict[str, Any], str]]] = {}
     table: dict[str, Any]
     for module in model.modules():
@@ -29,8 +29,10 @@ def broadcast_replicated(model: nn.Module, group: TensorParallelGroup) -> None:
                     places.setdefault(tensor, []).append((table, name))
     shapes = zlib.crc32(repr([(tensor.shape, tensor.dtype) for tensor in places]).encode())
     require_the_same(shapes, group)
-    found = group.exchange([0, *(digest_of([tensor]) for tensor in places)])
-    for tensor, digests in zip(places, list(zip(*found, strict=True))[1:], strict=True):
+    if not places:
+        return
+    by_rank = group.exchange([digest_of([tensor]) for tensor in places])
+    for tensor, *digests in zip(places, *by_rank, strict=True):
         if len(set(digests)) > 1:
             values = group.broadcast(tensor)
             if isinstance(tensor, nn.Parameter):
@@ -40,7 +42,7 @@ def broadcast_replicated(model: nn.Module, group: TensorParallelGroup) -> None:
 
 
 def require_the_same(digest: int, group: TensorParallelGroup) -> None:
-    """Shards of different models would add up to a model that nobody has."""
+    """Raises unless all ranks have the same digest. Shards of different models must not mix."""
     if any(other != [digest] for other in group.exchange([digest])):
         raise ValueError(
             "the ranks hold different models or policies: load the same checkpoint on each, "
@@ -54,7 +56,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _sums(tensor: Tensor) -> list[int]:
-    """Of its bits, on its own device. They notice any one changed value, and moved rows."""
+    """Each row's bits, summed on the tensor's device. A changed value or moved row shows."""
     if not _is_plain(tensor) or not tensor.numel():
         return []
     rows = torch.atleast_2d(tensor.detach()).flatten(1).contiguous().view(torch.uint8)

@@ -17,15 +17,15 @@ from opdeck.ops.all_reduce.functions import gather_dim
 from opdeck.ops.all_reduce.operators import refuse_second_order
 from opdeck.parallel.ranks.group import TensorParallelGroup
 
-_MOST_COPIES = 8  # more pile up only where columns are called outside any pass
+_MAX_COPIES = 8  # more accumulate only if columns are called outside a forward pass
 
 
 def copy_to_tensor_parallel_region(
     x: Tensor, group: TensorParallelGroup, *, shared: bool = False
 ) -> Tensor:
-    """`x` itself. Each rank finds a part of its gradient, and backward sums the parts.
+    """The identity in forward, and an all-reduce of the gradient in backward.
 
-    With `shared`, the columns that take one input share one sum.
+    With `shared`, column-parallel layers that take the same input share one all-reduce.
     """
     if not (x.requires_grad and torch.is_grad_enabled()):
         return x
@@ -34,7 +34,7 @@ def copy_to_tensor_parallel_region(
     copied = group.current.copied
     found = copied.get(id(x))
     if found is None or found[1] != x._version:
-        if len(copied) > _MOST_COPIES:
+        if len(copied) > _MAX_COPIES:
             copied.clear()
         found = copied[id(x)] = x, x._version, _Copy.apply(x, group)
     return found[2]
@@ -43,20 +43,20 @@ def copy_to_tensor_parallel_region(
 def reduce_from_tensor_parallel_region(x: Tensor, group: TensorParallelGroup) -> Tensor:
     """The sum of the ranks' partial results. Its gradient passes through as it is."""
     if x.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        return _Reduce.apply(x, group)  # it spares each layer a trip through the dispatcher
+        return _Reduce.apply(x, group)  # cheaper than dispatching the operator
     return all_reduce_sum(x, group.process_group)
 
 
 def gather_from_tensor_parallel_region(
     x: Tensor, group: TensorParallelGroup, widths: Sequence[int], dim: int = -1
 ) -> Tensor:
-    """Joins the ranks' parts, for code that then runs alike on every rank."""
+    """Concatenates the ranks' shards. The code that follows must be the same on every rank."""
     if x.requires_grad and torch.is_grad_enabled():
         return _Gather.apply(x, group, widths, dim)
     return gather_dim(x, dim, widths, group.process_group)
 
 
-def own_part(x: Tensor, group: TensorParallelGroup, widths: Sequence[int], dim: int) -> Tensor:
+def local_part(x: Tensor, group: TensorParallelGroup, widths: Sequence[int], dim: int) -> Tensor:
     return x.narrow(dim, sum(widths[: group.rank]), widths[group.rank])
 
 
@@ -88,10 +88,10 @@ class _Gather(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, group: TensorParallelGroup, widths: Sequence[int], dim: int
     ) -> Tensor:
-        ctx.about = group, widths, dim
+        ctx.group, ctx.widths, ctx.dim = group, widths, dim
         return gather_dim(x, dim, widths, group.process_group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         refuse_second_order()
-        return own_part(grad, *ctx.about), None, None, None
+        return local_part(grad, ctx.group, ctx.widths, ctx.dim), None, None, None

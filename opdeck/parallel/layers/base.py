@@ -28,7 +28,7 @@ class AroundForward(ParallelHook):
         return (self.group,)
 
     def attach(self, module: nn.Module) -> None:
-        """They stand innermost, so that the user's hooks see whole inputs and outputs."""
+        """Registers the hooks innermost, so that the user's hooks see unsharded values."""
         if hasattr(self, "before"):
             key = _unused_key(module._forward_pre_hooks)
             module._forward_pre_hooks[key] = self
@@ -58,9 +58,9 @@ class AfterForward(ParallelHook, kind="after forward"):
 
 
 class ParallelLayer(AroundForward):
-    """For a module whose weight is sharded."""
+    """The hooks of a module whose weight is sharded."""
 
-    stands_alone = False
+    is_standalone = False
 
     def attach(self, module: nn.Module) -> None:
         update_state(module, self.group, layer=self)
@@ -71,36 +71,37 @@ class ParallelLayer(AroundForward):
 
 
 class StandaloneLayer(ParallelLayer):
-    """It takes and gives whole values, so any `ranges`, one for each rank, will do.
+    """A layer whose inputs and outputs are unsharded, so that its weight may be divided anywhere.
 
-    Between `before` and `after`, `is_in_layer` keeps a replaced `forward` from the whole weight.
+    `ranges` has one range for each rank. Between `before` and `after`, `is_in_layer` stops a
+    replaced `forward` from gathering the whole weight.
     """
 
-    stands_alone = True
+    is_standalone = True
 
     def __init__(self, group: TensorParallelGroup, ranges: list[Range]) -> None:
-        self.group = group
-        self._hold(ranges)
+        super().__init__(group)
+        self._set_ranges(ranges)
 
     def _arguments(self) -> tuple[object, ...]:
         return self.group, self.ranges
 
     def follow(self, module: nn.Module, spec: ShardSpec) -> None:
-        self._hold([ranges[0] for ranges in spec.held])
+        self._set_ranges([ranges[0] for ranges in spec.held])
 
-    def _hold(self, ranges: list[Range]) -> None:
+    def _set_ranges(self, ranges: list[Range]) -> None:
         self.ranges, self.size = ranges, ranges[-1][1]
         self.start, self.stop = ranges[self.group.rank]
 
 
 def parameter_names(method: Callable[..., object]) -> tuple[str, ...]:
-    """Those of a class's method that may be given by position."""
+    """The names of a method's positional parameters, without `self`."""
     code = getattr(inspect.unwrap(method), "__code__", None)
     return code.co_varnames[1 : code.co_argcount] if code else ()
 
 
 def input_name(module: nn.Module, kwargs: Kwargs) -> str:
-    """Of the module's input, in a call with no positional arguments."""
+    """The name of the module's input, in a call that has only keyword arguments."""
     names = parameter_names(type(module).forward)
     return names[0] if names and names[0] in kwargs else next(iter(kwargs))
 
@@ -108,6 +109,7 @@ def input_name(module: nn.Module, kwargs: Kwargs) -> str:
 def changed_input(
     module: nn.Module, call: tuple[Args, Kwargs], change: Callable[[Tensor], Tensor]
 ) -> Arguments:
+    """The call's arguments, with `change` applied to the module's input."""
     args, kwargs = call
     if args:
         return (change(args[0]), *args[1:]), dict(kwargs)
@@ -116,5 +118,5 @@ def changed_input(
 
 
 def _unused_key(hooks: Mapping[int, object]) -> int:
-    """torch counts its keys from zero in each process, and so could replace an unpickled hook."""
+    """A negative key. torch counts from zero in each process, so its keys could collide."""
     return min([0, *hooks]) - 1

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def vocab_parallel_cross_entropy(
     logits: "DTensor", targets: Tensor, group: TensorParallelGroup, ignore_index: int
 ) -> Tensor:
-    """Each position's loss, flattened. An ignored one's is zero."""
+    """The flattened loss at each position, with zero where the target is `ignore_index`."""
     own = logits.to_local().flatten(0, -2)
     targets = targets.flatten().to(own.device)
     if len(targets) != len(own):
@@ -29,7 +29,7 @@ def vocab_parallel_cross_entropy(
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Each position costs one gather of two numbers a rank, and backward costs nothing."""
+    """Forward gathers two numbers for each position and rank. Backward needs no communication."""
 
     @staticmethod
     def forward(
@@ -39,8 +39,8 @@ class _CrossEntropy(torch.autograd.Function):
         is_own = places == (targets - start)[:, None]
         wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
         own = torch.cat([wide.logsumexp(1, True), wide.gather(1, places).where(is_own, 0.0)], 1)
-        everyones = gather_from_tensor_parallel_region(own, group, [2] * group.size)
-        totals, chosen = everyones.unflatten(1, (-1, 2)).unbind(2)
+        gathered = gather_from_tensor_parallel_region(own, group, [2] * group.size)
+        totals, chosen = gathered.unflatten(1, (-1, 2)).unbind(2)
         total = totals.logsumexp(1, True)
         ctx.save_for_backward(logits, total, places, is_own)
         return total[:, 0] - chosen.sum(1)

@@ -1,4 +1,4 @@
-"""For a dropout that runs outside the column and the row, which choose the others' RNG stream."""
+"""Selects the random stream for a dropout that runs outside the parallel layers, such as LoRA's."""
 
 from torch import Tensor, nn
 
@@ -18,7 +18,7 @@ class ParallelDropout(AroundForward, kind="dropout"):
 
     def before(self, module: nn.Module, x: Tensor) -> Tensor:
         if module.training and self.input_is_parallel:
-            self.group.rng.use_own(x.device)
+            self.group.rng.use_local(x.device)
         elif module.training:
-            self.group.rng.use_common()
+            self.group.rng.use_shared()
         return x

@@ -36,7 +36,7 @@ class VocabParallelEmbedding(StandaloneLayer, kind="embedding"):
 
     def follow(self, module: nn.Module, spec: ShardSpec) -> None:
         super().follow(module, spec)
-        padding, own = self.padding, None
-        if padding is not None and self.start <= padding < self.stop:
-            own = padding - self.start
-        module.padding_idx = own  # type: ignore[assignment]
+        padding_idx = None
+        if self.padding is not None and self.start <= self.padding < self.stop:
+            padding_idx = self.padding - self.start
+        module.padding_idx = padding_idx  # type: ignore[assignment]

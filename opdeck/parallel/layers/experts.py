@@ -1,4 +1,4 @@
-"""Expert parallelism: each rank holds some of a mixture's experts whole."""
+"""Expert parallelism: each rank holds some of a mixture's experts, unsharded."""
 
 from typing import Any
 
@@ -14,12 +14,12 @@ from .base import Arguments, StandaloneLayer, parameter_names
 
 
 class ParallelExperts(StandaloneLayer, kind="experts"):
-    """The module takes tokens, each one's chosen experts and their weights.
+    """For a module that takes tokens, each token's chosen experts, and their routing weights.
 
-    A rank runs it on the pairs of token and choice that are its own.
+    A rank runs it only on the pairs of a token and an expert that the rank holds.
     """
 
-    is_replayable = stands_alone = False
+    is_replayable = is_standalone = False
 
     def __call__(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -36,15 +36,15 @@ class ParallelExperts(StandaloneLayer, kind="experts"):
         weights = copy_to_tensor_parallel_region(weights, self.group).flatten()
         local = choices.flatten() - self.start
         is_own = (local >= 0) & (local < self.stop - self.start)
-        # The first pair is always run, if with no weight, so that backward reaches every rank.
+        # Every rank runs the first pair, weighted by zero if need be, so that backward reaches it.
         pairs = torch.cat([torch.ones_like(is_own[:1]), is_own[1:]]).nonzero()[:, 0]
         self._tokens, self._count = pairs // choices.shape[-1], len(x)
         if module.training:
-            self.group.rng.use_own(x.device)
+            self.group.rng.use_local(x.device)
         return x[self._tokens], (local * is_own)[pairs, None], (weights * is_own)[pairs, None]
 
     def after(self, module: nn.Module, y: Tensor) -> Tensor:
-        self.group.rng.use_common()
+        self.group.rng.use_shared()
         wide = torch.promote_types(y.dtype, torch.float)
         by_token = y.new_zeros(self._count, y.shape[-1], dtype=wide)
         by_token = by_token.index_add(0, self._tokens, y.to(wide))

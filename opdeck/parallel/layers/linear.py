@@ -1,7 +1,7 @@
-"""The column-parallel and row-parallel linear layers.
+"""The column-parallel and row-parallel linear layers, called columns and rows in this package.
 
-A column leaves each rank some of its outputs, such as whole heads. The row that follows takes those
-as its inputs, so the pair needs one all-reduce in forward and one in backward.
+A column gives each rank some of its outputs, such as whole attention heads. The row that follows
+takes those as its inputs, so the pair needs one all-reduce in forward and one in backward.
 """
 
 import torch
@@ -14,7 +14,7 @@ from opdeck.parallel.collectives.mappings import (
 )
 from opdeck.parallel.collectives.sequence import reduce_scatter_to_sequence_parallel_region
 from opdeck.parallel.ranks.group import TensorParallelGroup
-from opdeck.parallel.shards.local import as_dtensor, unwrapped
+from opdeck.parallel.shards.local import as_dtensor, unwrap_dtensor
 from opdeck.parallel.shards.spec import Range, ShardSpec
 
 from .base import ParallelLayer, StandaloneLayer
@@ -28,7 +28,7 @@ class ColumnParallelLinear(ParallelLayer, kind="column"):
 
     def before(self, module: nn.Module, x: Tensor) -> Tensor:
         if module.training:
-            self.group.rng.use_own(x.device)
+            self.group.rng.use_local(x.device)
         return copy_to_tensor_parallel_region(x, self.group, shared=True)
 
     def follow(self, module: nn.Module, spec: ShardSpec) -> None:
@@ -41,15 +41,15 @@ class RowParallelLinear(ParallelLayer, kind="row"):
 
     def after(self, module: nn.Module, y: Tensor) -> Tensor:
         group = self.group
-        # Every rank keeps the bias, and finds its whole gradient, but the sum must hold it once.
+        # Every rank adds the bias, and so gets its full gradient, but the sum must hold it once.
         if group.rank and (bias := module._parameters["bias"]) is not None:
-            y = y - unwrapped(bias).detach().to(y.dtype)
+            y = y - unwrap_dtensor(bias).detach().to(y.dtype)
         if not torch.compiler.is_compiling():
             group.current.copied.clear()
         if group.current.scatters:
-            group.rng.use_own(y.device)
+            group.rng.use_local(y.device)
             return reduce_scatter_to_sequence_parallel_region(y, group)
-        group.rng.use_common()
+        group.rng.use_shared()
         return reduce_from_tensor_parallel_region(y, group)
 
     def follow(self, module: nn.Module, spec: ShardSpec) -> None:
@@ -58,9 +58,10 @@ class RowParallelLinear(ParallelLayer, kind="row"):
 
 
 class GatheredColumnParallelLinear(StandaloneLayer, kind="gathered column"):
-    """A column that no row follows, such as the output head: Megatron's `gather_output`.
+    """A column that no row follows, such as the output head: Megatron-LM's `gather_output=True`.
 
-    If it `feeds_loss`, a pass that computes a vocabulary-parallel loss gets a DTensor.
+    With `feeds_loss`, it returns a sharded DTensor in a pass that computes a vocabulary-parallel
+    loss.
     """
 
     def __init__(

@@ -1,4 +1,9 @@
-"""DTensor holds a weight in chunks, which need not be whole heads. So values change ranks."""
+"""Moves activations between ranks where a weight is not stored by heads.
+
+DTensor's `Shard` describes only the division of `torch.chunk`. With 9 heads on two ranks, or with a
+fused projection, a chunk is not a rank's heads. The weight is stored in chunks anyway, and the
+layer's activations are redistributed at the cost of one more all-gather.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -8,13 +13,15 @@ from opdeck.parallel.collectives.mappings import (
     gather_from_tensor_parallel_region,
 )
 from opdeck.parallel.ranks.group import TensorParallelGroup
-from opdeck.parallel.shards.spec import Shares, length, take_shard
+from opdeck.parallel.shards.spec import RangesByRank, length, take_shard
 
 from .base import AroundForward
 
 
 class _Reshard(AroundForward):
-    def __init__(self, group: TensorParallelGroup, source: Shares, target: Shares) -> None:
+    def __init__(
+        self, group: TensorParallelGroup, source: RangesByRank, target: RangesByRank
+    ) -> None:
         self.group, self.source, self.target = group, source, target
         self._widths = list(map(length, source))
 

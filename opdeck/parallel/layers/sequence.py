@@ -1,7 +1,8 @@
-"""Sequence parallelism: in training, each rank takes some positions through a block's norms.
+"""Sequence parallelism: in training, each rank computes a block's norms for only some positions.
 
-A block's attention and feed-forward modules gather the positions, and their rows scatter them
-again. That moves as many bytes as an all-reduce, and divides what is kept for backward.
+A block's attention and feed-forward modules gather the positions, and their rows reduce-scatter
+them again. That moves as many bytes as an all-reduce, and divides the activations saved for
+backward.
 """
 
 from collections.abc import Callable
@@ -45,13 +46,13 @@ class SequenceParallelBlock(AroundForward, kind="sequence-parallel block"):
             ranges = divide(sum(count for (count,) in counts), group.size)
             current.last_positions = [stop - start for start, stop in ranges]
         current.positions, current.scatters = current.last_positions, False
-        group.rng.use_own(x.device)
+        group.rng.use_local(x.device)
         return scatter_to_sequence_parallel_region(x, group) if self.is_first else x
 
     def after(self, block: nn.Module, y: Output) -> Output:
         group = self.group
         if block.training:
-            group.rng.use_common()
+            group.rng.use_shared()
             if self.is_last:
                 y = changed_output(y, lambda x: gather_from_sequence_parallel_region(x, group))
             group.current.positions = None
@@ -59,7 +60,10 @@ class SequenceParallelBlock(AroundForward, kind="sequence-parallel block"):
 
 
 class NeedsAllPositions(AroundForward, kind="needs all positions"):
-    """For a block's attention or feed-forward module. If it `ends_in_row`, that one scatters."""
+    """Gathers the positions before an attention or feed-forward module, and scatters them after it.
+
+    If the module `ends_in_row`, that row's reduce-scatter does the scattering.
+    """
 
     def __init__(self, group: TensorParallelGroup, ends_in_row: bool) -> None:
         self.group, self.ends_in_row = group, ends_in_row
@@ -71,7 +75,7 @@ class NeedsAllPositions(AroundForward, kind="needs all positions"):
         group = self.group
         if group.current.positions is None:
             return x
-        group.rng.use_common()
+        group.rng.use_shared()
         group.current.scatters = self.ends_in_row
         return gather_from_sequence_parallel_region(x, group)
 
@@ -79,7 +83,7 @@ class NeedsAllPositions(AroundForward, kind="needs all positions"):
         group = self.group
         if group.current.positions is None:
             return y
-        group.rng.use_own(tensors_in(y)[0].device)
+        group.rng.use_local(tensors_in(y)[0].device)
         group.current.scatters = False
         if self.ends_in_row:
             return y
@@ -87,6 +91,6 @@ class NeedsAllPositions(AroundForward, kind="needs all positions"):
 
 
 def changed_output(output: Output, change: Callable[[Tensor], Tensor]) -> Output:
-    """With `change` applied to its first tensor."""
+    """The output, with `change` applied to its first tensor."""
     first = tensors_in(output)[0]
     return tree_map_only(Tensor, lambda x: change(x) if x is first else x, output)

@@ -1,7 +1,7 @@
-"""Finds, by experiment, how a model's blocks are sharded where nothing says so.
+"""Finds how to shard a model's blocks where no policy or plan covers them.
 
-Autograd shows which linear layers lead up to another. Each way of sharding those is then tried, and
-counts only if every rank's share gives the very values that the whole module has there.
+Autograd shows which linear layers feed another. Each candidate policy for those layers is then run,
+and is accepted only if every rank's shard gives the same values as the unsharded module.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -17,16 +17,16 @@ from opdeck.parallel.shards.spec import Range, take_shard
 from .library import model_library
 from .modules import find, holders_of_parameters, is_linear
 from .policy import Policy
-from .regions import Region, measure
-from .tracing.harness import Harness, Run, assert_same, depends, first_tensor
+from .regions import Region, make_region
+from .tracing.harness import Harness, Run, assert_same, depends_on, first_tensor
 from .tracing.trace import Trace, experiment
 
-_MOST_COLUMNS = 5
-_LEAST_SHARE = 0.02  # of its block's weights; a smaller layer would not repay a gather
+_MAX_COLUMNS = 5
+_MIN_FRACTION = 0.02  # of its block's weights; a smaller layer would not repay a gather
 
 
 class Discovery:
-    """`claimed` are the layers that are in the plan already. It adds those that it finds."""
+    """Searches the blocks. `claimed` holds the planned layers, and grows as more are found."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Discovery:
     def regions(self) -> Iterator[Region]:
         calls = self._trace.calls
         inside = dict.fromkeys(module for block in self._blocks for module in block.modules())
-        # Calls end from the inside out. Experts that no token chose go by their likes.
+        # Inner modules come first. An expert that no token chose takes the result of a similar one.
         modules = [m for m in calls if m in inside] + [m for m in inside if m not in calls]
         verdicts: dict[Hashable, list[Policy]] = {}
         for module in modules:
@@ -60,14 +60,14 @@ class Discovery:
             if key not in verdicts and module in calls:
                 verdicts[key] = self._policies(module, names)
             for policy in verdicts.get(key, ()):
-                region = measure(module, policy)
+                region = make_region(module, policy)
                 self._claimed.update(find(module, name) for name in region.layer_names)
                 yield region
 
     def lone_layers(self) -> Iterator[nn.Module]:
-        """Any that is only called can be sharded by its outputs, which are then gathered."""
+        """The remaining large layers. One that is only called can be sharded by its outputs."""
         for block in self._blocks:
-            least = _LEAST_SHARE * sum(parameter.numel() for parameter in block.parameters())
+            least = _MIN_FRACTION * sum(parameter.numel() for parameter in block.parameters())
             for layer in filter(self._is_open, block.modules()):
                 if layer in self._trace.calls and layer.get_parameter("weight").numel() >= least:
                     self._claimed.add(layer)
@@ -88,14 +88,14 @@ class Discovery:
                 if sources is None or not {row, *sources[0]} <= unused:
                     continue
                 for policy in model_library().candidate_policies(module, row, *sources):
-                    if self._holds(harness, whole, module, policy):
+                    if self._is_correct(harness, whole, module, policy):
                         found.append(policy)
                         unused -= {row, *policy.columns}
                         break
         return found
 
     def _stubbed(self, module: nn.Module, prefix: str = "") -> Iterator[str]:
-        """The linear layers, and the children whose layers are all in the plan already."""
+        """The children to replace by stubs: linear layers, and modules that are fully planned."""
         for name, child in module.named_children():
             layers = [m for m in child.modules() if is_linear(m) or m in self._claimed]
             is_done = layers and self._claimed.issuperset(layers)
@@ -104,43 +104,48 @@ class Discovery:
             else:
                 yield from self._stubbed(child, f"{prefix}{name}.")
 
-    def _holds(self, harness: Harness, whole: Run, module: nn.Module, policy: Policy) -> bool:
+    def _is_correct(self, harness: Harness, whole: Run, module: nn.Module, policy: Policy) -> bool:
         with tolerating(Exception):
-            region = measure(module, policy)
-            shares = region.shares(self._ranks)
-            if shares is None:
+            region = make_region(module, policy)
+            head_ranges = region.head_ranges(self._ranks)
+            if head_ranges is None:
                 return False
-            odd = [] if policy.head_size else [(0, 1), (1, region.heads)]  # no grouping survives it
-            for share in (*shares, *odd):
-                _assert_share(harness, whole, region, share, self._ranks)
+            # Splitting off a single feature exposes any code that treats features in groups.
+            odd = [] if policy.head_size else [(0, 1), (1, region.heads)]
+            for head_range in (*head_ranges, *odd):
+                _assert_shard_matches(harness, whole, region, head_range, self._ranks)
             return True
-        return False  # whatever it computes, it cannot be sharded so
+        return False  # the policy fails or changes the results
 
 
 def _sources_of(harness: Harness, whole: Run, row: str) -> tuple[list[str], list[str]] | None:
-    """The layers and the parameters that make the row's input, if nothing else needs them."""
+    """The layers and parameters that feed the row, or None if anything else depends on them."""
     received = whole.inputs[row]
-    columns = [name for name, output in harness.outputs.items() if depends(received, output)]
-    inner = [name for name, value in harness.parameters.items() if depends(received, value)]
+    columns = [name for name, output in harness.outputs.items() if depends_on(received, output)]
+    inner = [name for name, value in harness.parameters.items() if depends_on(received, value)]
     leaves = [harness.outputs[n] for n in columns] + [harness.parameters[n] for n in inner]
     elsewhere = [first_tensor(whole.output), [x for n, x in whole.inputs.items() if n != row]]
-    if depends(received, harness.learned) or depends(elsewhere, leaves):
+    if depends_on(received, harness.learned) or depends_on(elsewhere, leaves):
         return None
-    return (columns, inner) if 0 < len(columns) <= _MOST_COLUMNS else None
+    return (columns, inner) if 0 < len(columns) <= _MAX_COLUMNS else None
 
 
-def _assert_share(harness: Harness, whole: Run, region: Region, share: Range, ranks: int) -> None:
+def _assert_shard_matches(
+    harness: Harness, whole: Run, region: Region, head_range: Range, ranks: int
+) -> None:
     policy = region.policy
     outputs = {
-        name: take_shard(harness.outputs[name], -1, region.column_ranges(name, share))
+        name: take_shard(harness.outputs[name], -1, region.column_ranges(name, head_range))
         for name in policy.columns
     }
-    tables = {name: take_shard(harness.parameters[name], -1, (share,)) for name in policy.per_head}
-    part = harness.run(outputs, {**region.local_attributes(share, ranks), **tables})
-    start, stop = (edge * region.head_size for edge in share)
+    tables = {
+        name: take_shard(harness.parameters[name], -1, (head_range,)) for name in policy.per_head
+    }
+    part = harness.run(outputs, {**region.local_attributes(head_range, ranks), **tables})
+    start, stop = (edge * region.head_size for edge in head_range)
     expected = {**whole.inputs, policy.row: [whole.inputs[policy.row][0][..., start:stop]]}
     assert_same(part.inputs, expected)
-    # Attention's weights are by head, and a tensor-parallel model refuses to give them.
+    # Skip attention weights: they are per head, and a tensor-parallel model never returns them.
     for ours, theirs in zip(tensors_in(part.output), tensors_in(whole.output), strict=True):
-        if not depends(theirs, [harness.outputs[name] for name in policy.columns]):
+        if not depends_on(theirs, [harness.outputs[name] for name in policy.columns]):
             assert_same(ours, theirs)

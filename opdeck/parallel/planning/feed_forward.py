@@ -1,4 +1,4 @@
-"""Finds out by experiment whether a feed-forward module treats each hidden feature on its own."""
+"""Checks, by running it, that a feed-forward module treats its hidden features independently."""
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from .policy import Policy
 
 
 def feed_forward_policy(module: nn.Module, row: str) -> Policy | None:
-    """A policy with every other linear child as a column, if the module bears it out."""
+    """A policy with all other linear children as columns, or None if that would change results."""
     linears = {name: child for name, child in module.named_children() if is_linear(child)}
     held = {id(parameter) for child in linears.values() for parameter in child.parameters()}
     if row not in linears or any(id(parameter) not in held for parameter in module.parameters()):
@@ -34,7 +34,7 @@ def feed_forward_policy(module: nn.Module, row: str) -> Policy | None:
 
 
 def _assert_separable(module: nn.Module, policy: Policy, hidden: int) -> None:
-    """Runs the module on made-up column outputs: all the features, then a part at a time."""
+    """Runs the module on random column outputs: all the features at once, and then in two parts."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
@@ -54,7 +54,7 @@ def _assert_separable(module: nn.Module, policy: Policy, hidden: int) -> None:
         return received, [result, *(stub.inputs for stub in stubs.values())]
 
     whole, expected = run(slice(None))
-    for part in (slice(1), slice(1, None)):  # shards that no grouping of features survives
+    for part in (slice(1), slice(1, None)):  # a lone feature exposes any grouping of features
         torch.testing.assert_close(run(part), (whole[..., part], expected))
 
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from .modules import find, is_linear, joined
+from .modules import find, is_linear, join_path
 from .policy import Policy, as_names
 
 
 @dataclass
 class Selection:
-    policies: dict[nn.Module, Sequence[Policy]] = field(default_factory=dict)  # given outright
-    rows: dict[nn.Module, str] = field(default_factory=dict)  # each one named, with its path
+    policies: dict[nn.Module, Sequence[Policy]] = field(default_factory=dict)  # given as `Policy`
+    rows: dict[nn.Module, str] = field(default_factory=dict)  # the named layers, with their paths
 
     @property
     def is_everything(self) -> bool:
@@ -32,7 +32,7 @@ def read_injection_policy(model: nn.Module, injection_policy: object) -> Selecti
             f"not {injection_policy!r}"
         )
     if not injection_policy:
-        raise ValueError("injection_policy is empty; leave it out to have the plan worked out")
+        raise ValueError("injection_policy is empty; leave it out to let opdeck choose the layers")
     for kind, value in injection_policy.items():
         if not isinstance(kind, type):
             raise TypeError(f"the keys of injection_policy must be module classes, not {kind!r}")
@@ -41,7 +41,7 @@ def read_injection_policy(model: nn.Module, injection_policy: object) -> Selecti
         }
         if not blocks:
             raise ValueError(f"injection_policy matches nothing: the model has no {kind.__name__}")
-        values = value if isinstance(value, tuple | list) else [value]
+        values = list(value) if isinstance(value, tuple | list | set) else [value]
         if not values:
             raise ValueError(f"injection_policy names no layer of {kind.__name__}")
         if all(isinstance(item, Policy) for item in values):
@@ -49,10 +49,7 @@ def read_injection_policy(model: nn.Module, injection_policy: object) -> Selecti
             for policy in values:
                 selection.rows.update(_rows_named(blocks, policy.row, exactly=True))
         else:
-            names = as_names(value, f"injection_policy[{kind.__name__}]")
-            if not names:
-                raise ValueError(f"injection_policy names no layer of {kind.__name__}")
-            for name in names:
+            for name in as_names(value, f"injection_policy[{kind.__name__}]"):
                 selection.rows.update(_rows_named(blocks, name.lstrip("."), exactly=False))
     return selection
 
@@ -61,7 +58,7 @@ def _rows_named(
     blocks: Mapping[str, nn.Module], name: str, *, exactly: bool
 ) -> dict[nn.Module, str]:
     found = {
-        layer: joined(prefix, path)
+        layer: join_path(prefix, path)
         for prefix, block in blocks.items()
         for path, layer in _leaves(block)
         if path == name or (not exactly and path.endswith(f".{name}"))

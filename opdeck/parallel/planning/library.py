@@ -12,16 +12,16 @@ from .policy import Policy
 
 @dataclass(frozen=True)
 class Declaration:
-    """What a model's own plan says of one module's children, by their names."""
+    """What a model's own plan says about one module's children, which it lists by name."""
 
-    layers: Sequence[str]  # all that it mentions
+    layers: Sequence[str]  # all the children that it mentions
     gathered: Sequence[str]  # as in `Plan`
     split: Sequence[str]
-    policy: Callable[[], Policy | None]  # of the others; it may raise `UnknownLayout`
+    policy: Callable[[], Policy | None]  # for the other children; it may raise `UnknownLayout`
 
 
 class ModelLibrary:
-    """These answers are for a program that has only torch. An integration overrides them."""
+    """The defaults suit plain torch modules. An integration overrides them for its library."""
 
     # Its layers.
 
@@ -38,17 +38,17 @@ class ModelLibrary:
         return False
 
     def size_attributes(self, layer: nn.Module) -> Sequence[str] | None:
-        """Those that hold the sizes of its weight's dimensions, unless they are torch's."""
+        """The attributes that hold the sizes of the weight's dimensions, or None for torch's."""
         return None
 
     # What it knows of its models.
 
     def is_own_class(self, kind: type) -> bool:
-        """What it knows need not hold for a subclass or a replacement, which is verified."""
+        """Whether the library defines the class. Policies for any other class are verified."""
         return False
 
     def built_in_policy(self, kind: type, module: nn.Module) -> Policy | None:
-        """For `module` as an instance of `kind`, which is its class or a base of that."""
+        """The policy for `module` as an instance of `kind`, which is its class or a base class."""
         return None
 
     def declarations(self, model: nn.Module) -> Mapping[nn.Module, Declaration]:
@@ -57,13 +57,13 @@ class ModelLibrary:
     # What is left to find by experiment.
 
     def blocks(self, model: nn.Module) -> Sequence[nn.Module] | None:
-        """The modules to search for regions, or None if it is none of the library's models."""
+        """The modules to search for regions, or None if the model is not from this library."""
         return None
 
     def candidate_policies(
         self, module: nn.Module, row: str, columns: Sequence[str], parameters: Sequence[str]
     ) -> Iterable[Policy]:
-        """Those worth trying, where `columns` and `parameters` make the row's input."""
+        """The policies worth trying, given that `columns` and `parameters` feed `row`."""
         return ()
 
     def make_portable(self, meta_copy: nn.Module) -> None:

@@ -2,7 +2,8 @@
 
 from typing import Any, TypeGuard
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from opdeck.nn.layers import is_transposed_linear
 
@@ -14,7 +15,7 @@ class UnknownLayout(ValueError):
 
 
 def is_linear(module: object) -> TypeGuard[nn.Module]:
-    """A subclass, or a weight that is computed or quantized, might not survive sharding."""
+    """Whether it is a plain linear layer. A subclass, or a computed or quantized weight, is not."""
     if not (isinstance(module, nn.Module) and has_plain_weight(module)):
         return False
     return type(module) is nn.Linear or model_library().is_linear(module)
@@ -25,7 +26,7 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def has_plain_weight(module: nn.Module) -> bool:
-    parameters = module._parameters  # a scripted module's are no dict
+    parameters = module._parameters  # not a dict in a scripted module, so it has no `get`
     return "weight" in parameters and type(parameters["weight"]) is nn.Parameter
 
 
@@ -35,13 +36,13 @@ def output_dim(linear: nn.Module) -> int:
 
 
 def features(linear: nn.Module) -> tuple[int, int]:
-    """How many inputs and outputs."""
+    """The numbers of input and output features."""
     shape, dim = find(linear, "weight").shape, output_dim(linear)
     return shape[1 - dim], shape[dim]
 
 
 def set_size(layer: nn.Module, dim: int | None, size: int) -> None:
-    """Sets the attribute that goes with that dimension of the weight, or with None the bias."""
+    """Sets the attribute that holds a dimension of the weight. None means the bias."""
     names = model_library().size_attributes(layer)
     if names is None and isinstance(layer, nn.Embedding):
         names = ("num_embeddings", "embedding_dim")
@@ -51,12 +52,18 @@ def set_size(layer: nn.Module, dim: int | None, size: int) -> None:
 
 
 def holders_of_parameters(model: nn.Module) -> dict[nn.Parameter, list[tuple[nn.Module, str]]]:
-    """A tied parameter has several."""
+    """Maps each parameter to the modules and names that hold it. A tied parameter has several."""
     holders: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             holders.setdefault(parameter, []).append((module, name))
     return holders
+
+
+def memoryless_zeros(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """CPU zeros of that shape, which are all views of one element."""
+    with torch.inference_mode(False):
+        return torch.zeros((), dtype=dtype, device="cpu").expand(like.shape)
 
 
 def find(module: nn.Module, path: str) -> Any:
@@ -72,5 +79,5 @@ def owner_of(module: nn.Module, path: str) -> tuple[Any, str]:
     return find(module, parent), name
 
 
-def joined(path: str, name: str) -> str:
+def join_path(path: str, name: str) -> str:
     return f"{path}.{name}".lstrip(".")

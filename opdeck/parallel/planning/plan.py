@@ -1,7 +1,7 @@
-"""Works out what to shard.
+"""Decides what to shard.
 
-For each module the first of these decides: the caller's `injection_policy`, a registered policy, a
-built-in one, the model's own plan. What they leave whole is searched by experiment.
+For each module the first of these applies: the caller's `injection_policy`, a registered policy, a
+built-in policy, the model's own plan. `Discovery` then searches what they leave unsharded.
 """
 
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ from .injection_policy import Selection, read_injection_policy
 from .library import Declaration, model_library
 from .modules import UnknownLayout, find, is_experts, is_linear
 from .policy import Policy, registered_policies
-from .regions import Region, measure
+from .regions import Region, make_region
 from .tracing.trace import Trace
 from .vocabulary import vocabulary_layers
 
@@ -36,13 +36,13 @@ class Plan:
 
     @property
     def layers(self) -> set[nn.Module]:
-        """All but the vocabulary's."""
+        """All the sharded layers, except the embeddings and the output head."""
         paired = (find(r.module, name) for r in self.regions for name in r.layer_names)
         return {*paired, *self.gathered, *self.split, *self.experts}
 
 
 def make_plan(model: nn.Module, injection_policy: object, trace: Trace, ranks: int) -> Plan:
-    """Changes nothing. Raises `UnknownLayout` rather than guess."""
+    """Plans without changing the model. It raises `UnknownLayout` rather than guess."""
     library, selection = model_library(), read_injection_policy(model, injection_policy)
     declarations = library.declarations(model)
     blocks = library.blocks(model) if trace.calls else None
@@ -76,7 +76,7 @@ def make_plan(model: nn.Module, injection_policy: object, trace: Trace, ranks: i
 
 
 def _policies_of(module: nn.Module, selection: Selection) -> tuple[Sequence[Policy], bool]:
-    """Also whether all that is known of it comes from its library, and needs no verifying."""
+    """The module's policies, and whether they come from its own library and so are trusted."""
     if given := selection.policies.get(module):
         return given, False
     library = model_library()
@@ -95,13 +95,13 @@ def _regions(
     module: nn.Module, policies: Iterable[Policy], selection: Selection, is_trusted: bool
 ) -> list[Region]:
     selected = (policy for policy in policies if selection.has(module, policy.row))
-    return [replace(measure(module, policy), is_trusted=is_trusted) for policy in selected]
+    return [replace(make_region(module, policy), is_trusted=is_trusted) for policy in selected]
 
 
 def _follow_declaration(
     plan: Plan, module: nn.Module, declared: Declaration, selection: Selection, is_trusted: bool
 ) -> None:
-    """Adds all of it to the plan, or raises and adds nothing."""
+    """Adds the whole declaration to the plan, or raises and adds nothing."""
     if not any(selection.has(module, name) for name in declared.layers):
         return
     policy = declared.policy()
@@ -131,4 +131,4 @@ def _plan_remaining_rows(model: nn.Module, plan: Plan, selection: Selection) -> 
                     f"cannot shard {path} by rows: opdeck does not know the layout of the "
                     f"{type(parent).__name__} that leads up to it. {_ADVICE}"
                 )
-            plan.regions.append(measure(parent, policy))
+            plan.regions.append(make_region(parent, policy))

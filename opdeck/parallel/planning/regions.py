@@ -1,10 +1,10 @@
-"""A policy held against a real module, and how the ranks share that module's heads or features."""
+"""A region is a policy applied to one module. It says which heads or features each rank gets."""
 
 from dataclasses import dataclass
 
 from torch import nn
 
-from opdeck.parallel.shards.spec import Range, Ranges, chunks_or, divide, divide_features
+from opdeck.parallel.shards.spec import Range, Ranges, chunks_if_nonempty, divide, divide_features
 
 from .modules import UnknownLayout, features, find, is_linear
 from .policy import Policy
@@ -12,7 +12,7 @@ from .policy import Policy
 
 @dataclass(frozen=True)
 class Region:
-    """Without a head size, each feature counts as a head of width one."""
+    """A policy with its module's sizes. Without a head size, each feature counts as a head."""
 
     module: nn.Module
     policy: Policy
@@ -20,16 +20,17 @@ class Region:
     heads: int
     key_heads: int
     parts: dict[str, list[int]]  # the widths of the projections in each column
-    is_trusted: bool = True  # it is known or was found by experiment, and needs no verifying
+    is_trusted: bool = True  # it is built in or was discovered, and needs no verification
 
     @property
     def layer_names(self) -> tuple[str, ...]:
         return (*self.policy.columns, self.policy.row)
 
-    def shares(self, ranks: int, *, for_codes: bool = True) -> list[Range] | None:
-        """Each rank's heads, or None if there are too few for every rank to have one.
+    def head_ranges(self, ranks: int, *, for_quantization: bool = True) -> list[Range] | None:
+        """Each rank's range of heads, or None if there are too few for every rank to have one.
 
-        Features are divided between quantization groups `for_codes`, or else as DTensor does.
+        Features are divided between quantization groups with `for_quantization`, and otherwise into
+        DTensor's chunks.
         """
         group = self.heads // self.key_heads
         if self.key_heads >= ranks:
@@ -37,9 +38,9 @@ class Region:
                 keys = divide(self.key_heads, ranks)
             else:
                 keys = divide_features(self.key_heads, ranks)
-                keys = keys if for_codes else chunks_or(keys)
+                keys = keys if for_quantization else chunks_if_nonempty(keys)
             return [(start * group, stop * group) for start, stop in keys]
-        # There are too few key heads to go round, so several ranks hold each.
+        # There are more ranks than key-value heads, so several ranks hold each of those.
         sharers = [stop - start for start, stop in divide(ranks, self.key_heads)]
         if not self.policy.group_size or sharers[0] > group:
             return None
@@ -49,31 +50,33 @@ class Region:
             for start, stop in divide(group, count)
         ]
 
-    def column_ranges(self, column: str, share: Range) -> Ranges:
+    def column_ranges(self, column: str, head_range: Range) -> Ranges:
         ranges, offset = [], 0
         for width in self.parts[column]:
-            start, stop = self._within(width, share)
+            start, stop = self._within(width, head_range)
             ranges.append((offset + start, offset + stop))
             offset += width
         return tuple(ranges)
 
-    def local_attributes(self, share: Range, ranks: int) -> dict[str, int]:
-        """The counts that the module's code reads, as they are for one share."""
-        parts = {name: self._within(find(self.module, name), share) for name in self.policy.sizes}
+    def local_attributes(self, head_range: Range, ranks: int) -> dict[str, int]:
+        """The values of the policy's size attributes on the rank that has these heads."""
+        parts = {
+            name: self._within(find(self.module, name), head_range) for name in self.policy.sizes
+        }
         if self.policy.group_size and self.key_heads < ranks:
-            parts[self.policy.group_size] = share
+            parts[self.policy.group_size] = head_range
         return {name: stop - start for name, (start, stop) in parts.items()}
 
-    def _within(self, size: int, share: Range) -> Range:
-        """A share's part of `size` things, which run over the heads or over the key heads."""
+    def _within(self, size: int, head_range: Range) -> Range:
+        """The matching range in `size` elements, which run over query or key-value heads."""
         of_keys = size in (self.key_heads, self.key_heads * self.head_size)
         count = self.key_heads if of_keys else self.heads
-        start, stop = share[0] * count // self.heads, -(-share[1] * count // self.heads)
+        start, stop = head_range[0] * count // self.heads, -(-head_range[1] * count // self.heads)
         return start * size // count, stop * size // count
 
 
-def measure(module: nn.Module, policy: Policy) -> Region:
-    """Raises `UnknownLayout` where the module is not as the policy says."""
+def make_region(module: nn.Module, policy: Policy) -> Region:
+    """Reads the module's sizes. It raises `UnknownLayout` if the policy does not fit them."""
     for name in (*policy.columns, policy.row):
         if not is_linear(layer := find(module, name)):
             found = "missing" if layer is None else f"a {type(layer).__name__}"

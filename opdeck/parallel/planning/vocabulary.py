@@ -24,7 +24,7 @@ def vocabulary_layers(model: nn.Module, trace: Trace) -> list[nn.Module]:
 
 
 def _named_by(model: nn.Module) -> Iterator[nn.Module]:
-    """Any model may have these methods, whatever library it comes from."""
+    """The output head and the embedding. A model from any library may define these two methods."""
     for getter in ("get_output_embeddings", "get_input_embeddings"):
         with contextlib.suppress(AttributeError, NotImplementedError):
             if isinstance(layer := getattr(model, getter)(), nn.Module):

@@ -1,1 +1,1 @@
-"""The ranks of one model: their mesh and group, and the lock and random streams that it owns."""
+"""The ranks of one replica: their device mesh, process group, call lock and random streams."""

@@ -1,4 +1,4 @@
-"""The ranks that hold one model between them."""
+"""The process group over which one replica of a model is sharded."""
 
 import weakref
 from collections.abc import Sequence
@@ -28,19 +28,22 @@ _locks: "weakref.WeakKeyDictionary[dist.ProcessGroup, CallLock]" = weakref.WeakK
 
 @dataclass
 class ForwardPass:
-    """What the layers tell each other during one pass. The lock keeps that to one thread."""
+    """State that the layers share during one forward pass. The call lock protects it."""
 
-    # By its id, a tensor that has been copied to the region: itself, its version and the copy.
+    # The inputs whose backward all-reduce columns share. By id: the tensor, its version, the copy.
     copied: dict[int, tuple[Tensor, int, Tensor]] = field(default_factory=dict)
-    positions: Sequence[int] | None = None  # how many each rank has, in a sequence-parallel block
-    last_positions: Sequence[int] | None = None  # the same, between such blocks
-    scatters: bool = False  # whether a row's sum leaves each rank only its positions
+    positions: Sequence[int] | None = None  # each rank's count, inside a sequence-parallel block
+    last_positions: Sequence[int] | None = None  # the same, kept from one such block to the next
+    scatters: bool = False  # whether a row reduce-scatters in the place of its all-reduce
     keeps_logits_sharded: bool = False
-    is_in_layer: bool = False  # between the hooks of a layer that takes and gives whole values
+    is_in_layer: bool = False  # between the two hooks of a `StandaloneLayer`
 
 
 class TensorParallelGroup(TensorParallelPart, kind="group"):
-    """Its methods exchange small values outside autograd. The layers use `collectives`."""
+    """A replica's process group, with the state that its layers share.
+
+    Its methods exchange small values outside autograd. The layers use `collectives` instead.
+    """
 
     def __init__(self, mesh: "DeviceMesh") -> None:
         self.mesh, self.process_group = mesh, mesh.get_group()
@@ -59,16 +62,16 @@ class TensorParallelGroup(TensorParallelPart, kind="group"):
         return self
 
     def end_pass(self) -> None:
-        self.rng.use_common()
+        self.rng.use_shared()
         self.current = ForwardPass()
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
-        """Every rank's numbers, of which each has as many."""
+        """All-gathers a list of integers, which must have the same length on every rank."""
         data = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         return self.exchange_tensor(data).tolist()
 
     def exchange_tensor(self, data: Tensor) -> Tensor:
-        """Every rank's copy of a CPU vector, one a row."""
+        """All-gathers a CPU vector into a matrix with one row for each rank."""
         is_on_host = "gloo" in dist.get_backend(self.process_group)
         device = "cpu" if is_on_host else get_accelerator().current_device_name()
         joined = gather_last_dim(data.to(device), [len(data)] * self.size, self.process_group)
@@ -80,7 +83,7 @@ class TensorParallelGroup(TensorParallelPart, kind="group"):
         return cast(list[Value], values)
 
     def broadcast(self, x: Tensor) -> Tensor:
-        """A copy of the first rank's `x`."""
+        """A copy of rank 0's `x`."""
         values = x.detach().clone(memory_format=torch.contiguous_format)
         dist.broadcast(values, group=self.process_group, group_src=0)
         return values

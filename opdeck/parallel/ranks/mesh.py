@@ -17,7 +17,7 @@ _in_use: list["weakref.ref[DeviceMesh]"] = []
 
 
 def mesh_of_size(size: int, device_type: str) -> "DeviceMesh":
-    """`size` consecutive ranks. A larger world holds several replicas of the model."""
+    """This rank's mesh of `size` consecutive ranks. A larger world holds several replicas."""
     return world_mesh(size, device_type)["tp"]
 
 
@@ -52,7 +52,8 @@ def tensor_parallel_dimension(mesh: "DeviceMesh") -> "DeviceMesh":
 
 
 def note_in_use(mesh: "DeviceMesh") -> None:
-    _in_use[:] = [weakref.ref(mesh), *(ref for ref in _in_use if ref() not in (None, mesh))]
+    others = [ref for ref in _in_use if ref() not in (None, mesh)]
+    _in_use[:] = [weakref.ref(mesh), *others]
 
 
 def is_tensor_parallel_mesh(mesh: "DeviceMesh") -> bool:

@@ -1,7 +1,7 @@
-"""Two streams of random numbers from a device's default generator.
+"""A shared and a rank-local random stream, both from a device's default generator.
 
-Dropout on whole values must be the same on every rank. Dropout on a rank's own heads or positions
-must be independent of the others', and draws more numbers on some ranks than on others.
+Dropout on replicated activations must be the same on every rank. Dropout on a rank's own heads or
+positions must be independent of the other ranks', and may draw more numbers on some ranks.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ from opdeck.accelerator.selection import accelerator_for
 
 
 def generator_of(device: torch.device) -> torch.Generator | None:
-    """None where its state cannot be read or set."""
+    """The device's default generator, or None while its state cannot be read or set."""
     if torch.compiler.is_compiling() or device.type == "meta":
         return None
     if device.type == "cpu":
@@ -27,7 +27,7 @@ def generator_of(device: torch.device) -> torch.Generator | None:
 
 
 def generators_for(tensors: list[Tensor]) -> list[torch.Generator]:
-    """The host's, and that of the device which the tensors are on."""
+    """The CPU's generator, and that of the device which the tensors are on."""
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
     found = None if device is None else generator_of(device)
     return [torch.default_generator] if found is None else [torch.default_generator, found]
@@ -42,49 +42,50 @@ def is_unused(generator: torch.Generator) -> bool:
 
 
 def checksum(values: Tensor) -> int:
-    """Of the bytes of a plain tensor."""
+    """The CRC-32 of a plain tensor's bytes."""
     flat = values.detach().resolve_conj().resolve_neg().cpu().contiguous().view(-1)
     return zlib.crc32((ctypes.c_char * flat.nbytes).from_address(flat.data_ptr()))
 
 
-class _SetAside(NamedTuple):
+class _SuspendedStream(NamedTuple):
     generator: torch.Generator
     device: torch.device
-    common: Tensor  # the state to return to
-    seed: int  # of the rank's own stream
+    shared: Tensor  # the state to return to
+    seed: int  # of the local stream
     untouched: Tensor  # that stream's state before any draw
 
 
 class RngStreams:
-    """Megatron's RNG tracker, with no message and no state to save.
+    """Megatron-LM's RNG tracker, but with no communication and no state to save.
 
-    A rank's own stream is seeded from the common one, so restoring the generator, as activation
+    The local stream is seeded from the shared one, so restoring the generator, as activation
     checkpointing does, restores both.
     """
 
     def __init__(self, rank: int, ranks: int) -> None:
         self._rank, self._ranks = rank, ranks
-        self._aside: _SetAside | None = None
+        self._suspended: _SuspendedStream | None = None
 
-    def use_own(self, device: torch.device) -> None:
-        generator, aside = generator_of(device), self._aside
-        if generator is None or (aside is not None and _is_in_use(aside)):
+    def use_local(self, device: torch.device) -> None:
+        generator, suspended = generator_of(device), self._suspended
+        if generator is None or (suspended is not None and _is_in_use(suspended)):
             return
-        common = generator.get_state()
-        generator.manual_seed(seed := checksum(common) * self._ranks + self._rank)
-        self._aside = _SetAside(generator, device, common, seed, generator.get_state())
+        shared = generator.get_state()
+        seed = checksum(shared) * self._ranks + self._rank
+        generator.manual_seed(seed)
+        self._suspended = _SuspendedStream(generator, device, shared, seed, generator.get_state())
 
-    def use_common(self) -> None:
-        if self._aside is None or torch.compiler.is_compiling():
+    def use_shared(self) -> None:
+        if self._suspended is None or torch.compiler.is_compiling():
             return
-        aside, self._aside = self._aside, None
-        if _is_in_use(aside):
-            was_drawn_from = not torch.equal(aside.generator.get_state(), aside.untouched)
-            aside.generator.set_state(aside.common)
-            if was_drawn_from:  # so that the next own stream is another
-                torch.rand(1, device=aside.device)
+        suspended, self._suspended = self._suspended, None
+        if _is_in_use(suspended):
+            was_drawn_from = not torch.equal(suspended.generator.get_state(), suspended.untouched)
+            suspended.generator.set_state(suspended.shared)
+            if was_drawn_from:  # advance it, so that the next local stream gets a new seed
+                torch.rand(1, device=suspended.device)
 
 
-def _is_in_use(aside: _SetAside) -> bool:
-    """Not if other code has seeded or restored the generator since."""
-    return aside.generator.initial_seed() == aside.seed
+def _is_in_use(suspended: _SuspendedStream) -> bool:
+    """False if other code has seeded or restored the generator since the local stream began."""
+    return suspended.generator.initial_seed() == suspended.seed

@@ -1,4 +1,4 @@
-"""The `forward` or `generate` of a whole model, where the ranks agree on the call."""
+"""The scope of a model's `forward` or `generate`, which also checks that the ranks agree."""
 
 import contextlib
 import functools
@@ -39,7 +39,7 @@ class ModelScope(Scope, kind="model scope"):
 
     @functools.cached_property
     def _preparations(self) -> list[Callable[[], None]]:
-        """They cannot go stale, since changing the model makes new scopes."""
+        """The extensions' functions. Caching is safe, since changing the model makes new scopes."""
         found = (extension.before_each_call(self.module) for extension in EXTENSIONS)
         return [prepare for prepare in found if prepare is not None]
 
@@ -57,7 +57,7 @@ class ModelScope(Scope, kind="model scope"):
         if is_compiling():
             return self._run_compiled(info, args, kwargs)
         outer = lock.method if lock.holder == get_ident() else ""
-        if outer == "forward" or (outer and dispatch_modes()):  # the second is a capture
+        if outer == "forward" or (outer and dispatch_modes()):  # nested, or in a graph capture
             # A loss may start at an inner model's output, so that is watched too.
             return self._watched(self._run_pass(info, args, kwargs))
         call = None if is_transformed() else Call(self._described(info, args, kwargs))
@@ -75,13 +75,16 @@ class ModelScope(Scope, kind="model scope"):
                 group.end_pass()
 
     def agreeing_on(self, values: Mapping[str, object]) -> contextlib.AbstractContextManager[None]:
-        """For other code that calls the model many times: it holds the lock, as the method does."""
+        """Holds the lock and checks that the ranks have the same `values`, as a call does.
+
+        It is for code that calls the model many times, such as a batcher.
+        """
         label = getattr(self.module, STATE.attribute).model.label
         return holding_lock(self.group, Call({"the model": label, **values}))
 
     @contextlib.contextmanager
     def as_in_its_method(self) -> Iterator[None]:
-        """Shows such code the model as the method sees it, so that one guard serves both."""
+        """Swaps the parameters as a call does, so that graph guards see the same model."""
         group, lock = self.group, self.group.lock
         if lock.holder == get_ident() and lock.method:
             yield
@@ -90,7 +93,7 @@ class ModelScope(Scope, kind="model scope"):
             self._prepare()
             lock.method = self.name
             try:
-                with self._on_shards():
+                with self._swapping_parameters():
                     yield
             finally:
                 lock.method = ""
@@ -110,7 +113,7 @@ class ModelScope(Scope, kind="model scope"):
         return super().__call__(*args, **kwargs)
 
     def _run_compiled(self, info: ModelInfo, args: Args, kwargs: Kwargs) -> Any:
-        if self.group.lock.method == "forward":  # the ranks have agreed on the call around this one
+        if self.group.lock.method == "forward":  # the ranks have agreed on the enclosing call
             return self._run_outermost(args, kwargs)
         self._comparer.agree_in_graph(self._described(info, args, kwargs))
         output = self._run_outermost(args, kwargs)
@@ -119,7 +122,7 @@ class ModelScope(Scope, kind="model scope"):
         return self._watched(output)
 
     def _described(self, info: ModelInfo, args: Args, kwargs: Kwargs) -> dict[str, object]:
-        """All that the ranks compare of a call, by the names that an error would give."""
+        """Everything that the ranks compare of a call, under the names that errors show."""
         module = self.module
         names = parameter_names(getattr(type(module), self.name)) if args else ()
         arguments = {names[n] if n < len(names) else f"argument {n}": x for n, x in enumerate(args)}
@@ -130,7 +133,7 @@ class ModelScope(Scope, kind="model scope"):
         return {**about, **leaves_of(arguments, self._conventions)}
 
     def _checked(self, output: object) -> object:
-        """Checks what may part the ranks after they have agreed on the call."""
+        """Checks what can still diverge after the arguments: tokens, random draws and gradients."""
         if self.name == "generate":  # one rank may have a logits processor of its own
             if isinstance(tokens := self._conventions.generated_tokens(output), Tensor):
                 Call({"the generated tokens": tokens}).agree(self.group, may_wait=False)
@@ -150,7 +153,7 @@ def _is_asked(model: nn.Module, kwargs: Kwargs, name: str) -> bool:
 
 
 def _refuse_unchecked_fsdp(model: nn.Module) -> None:
-    """If its check could not be patched in, `fully_shard` has called nothing of ours."""
+    """Raises for a model under `fully_shard` if opdeck's check of it could not be patched in."""
     if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
         return
     try:

@@ -23,7 +23,7 @@ def is_faster_for(module: nn.Module) -> bool:
 
 
 def linear_forward(module: nn.Linear, input: Tensor) -> Tensor:
-    """For a call without gradients."""
+    """The module's `forward`, for a call without gradients."""
     weight = module.weight
     if (
         is_any_autocast_enabled()

@@ -1,4 +1,4 @@
-"""Turns a rank's plain shards into DTensors with scopes around them, and back."""
+"""Turns a rank's plain shards into DTensors and adds the modules' scopes, and undoes both."""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,10 +19,10 @@ from opdeck.parallel.pickling import TensorParallelPart
 from opdeck.parallel.planning.modules import holders_of_parameters, set_size
 from opdeck.parallel.ranks.group import TensorParallelGroup
 from opdeck.parallel.shards.gathered_weight import gather_whole
-from opdeck.parallel.shards.local import as_dtensor, unwrapped
+from opdeck.parallel.shards.local import as_dtensor, unwrap_dtensor
 from opdeck.parallel.shards.partial_use import PartialUse
-from opdeck.parallel.shards.quantized import ShardedWeight, wrapped
-from opdeck.parallel.shards.spec import ShardSpec, chunks, each_its_own, length, take_shard
+from opdeck.parallel.shards.quantized import ShardedWeight, wrap_shard
+from opdeck.parallel.shards.spec import ShardSpec, chunks, length, one_range_per_rank, take_shard
 from opdeck.parallel.shards.state import (
     STATE,
     CallState,
@@ -39,12 +39,12 @@ from opdeck.quantization.weight import QuantizedWeight
 
 from .model_scope import ModelScope
 from .scope import Scope
-from .swaps import seen_by
+from .swaps import shard_paths_of
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-Places = list[tuple[nn.Module, str]]  # where a parameter is held: more than one if it is tied
+Holders = list[tuple[nn.Module, str]]  # where a parameter is held: more than one if it is tied
 
 _METHODS = ("forward", "generate")
 
@@ -56,7 +56,7 @@ def mark_models(
     sequence_parallel: bool = False,
     loss_parallel: bool = False,
 ) -> None:
-    """Notes the root and the models in it, at whose calls the ranks will agree."""
+    """Marks the root and the models inside it as the modules whose calls the ranks compare."""
     for path, module in root.named_modules():
         label = f"{path or type(root).__name__} ({digest:08x})"
         if module is root:
@@ -70,7 +70,7 @@ def mark_models(
 
 
 def distribute(model: nn.Module) -> None:
-    """Ends the work on a model that `shard_model` has sharded. Every rank must call it."""
+    """Makes a model that `shard_model` has sharded ready for use. Every rank must call it."""
     if (group := _outer_group(model)) is not None:
         broadcast_replicated(model, group)
         place(model, group, WeakIdKeyDictionary())
@@ -78,10 +78,10 @@ def distribute(model: nn.Module) -> None:
 
 @contextlib.contextmanager
 def as_local_shards(model: nn.Module) -> Iterator[None]:
-    """For changing a model that may be tensor-parallel, or making it so.
+    """A block in which a model may be sharded, or a sharded model may be changed.
 
-    In the block its parameters are plain, and it has no scopes. The caller puts the model back if
-    the block fails.
+    Inside it the parameters are plain tensors and the modules have no scopes. If the block raises,
+    the caller must restore the model.
     """
     if (group := _outer_group(model)) is None:
         yield
@@ -92,7 +92,8 @@ def as_local_shards(model: nn.Module) -> Iterator[None]:
     earlier = WeakIdKeyDictionary()  # weak, so that quantizing can free each float weight
     for parameter, places in holders_of_parameters(model).items():
         if is_dtensor(parameter):
-            earlier[plain := _as_plain(parameter, places, group)] = parameter
+            plain = _as_plain(parameter, places, group)
+            earlier[plain] = parameter
             _put(plain, places)
         elif isinstance(parameter, ShardedWeight):
             earlier[parameter.local] = parameter
@@ -103,7 +104,7 @@ def as_local_shards(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def adding_parameters(model: nn.Module, group: TensorParallelGroup) -> Iterator[None]:
-    """Like `as_local_shards`. Whole parameters that the block adds take the first rank's values."""
+    """Like `as_local_shards`. Unsharded parameters that the block adds take rank 0's values."""
     with as_local_shards(model):
         known = set(model.parameters())
         yield
@@ -113,11 +114,15 @@ def adding_parameters(model: nn.Module, group: TensorParallelGroup) -> Iterator[
 
 
 def place(model: nn.Module, group: TensorParallelGroup, earlier: WeakIdKeyDictionary) -> None:
-    """`earlier` has what stood for each plain shard before, which an optimizer may still hold."""
+    """Wraps each plain parameter in a DTensor or a `ShardedWeight`, and adds the scopes.
+
+    `earlier` maps plain shards to their previous wrappers. Those are reused where nothing has
+    changed, since an optimizer may hold them.
+    """
     for extension in EXTENSIONS:
         extension.shard_adapters(model, group)
     holders = holders_of_parameters(model)
-    while holders:  # which drops each plain shard as soon as it is replaced
+    while holders:  # popping frees each plain shard as soon as it is replaced
         parameter = next(iter(holders))
         places = holders.pop(parameter)
         if isinstance(parameter, QuantizedWeight):
@@ -137,26 +142,26 @@ def place(model: nn.Module, group: TensorParallelGroup, earlier: WeakIdKeyDictio
 
 def place_quantized(
     shard: QuantizedWeight,
-    places: Places,
+    places: Holders,
     group: TensorParallelGroup,
     earlier: ShardedWeight | None,
 ) -> ShardedWeight:
-    wrapper = wrapped(shard, *places[0], group) if earlier is None else earlier
+    wrapper = wrap_shard(shard, *places[0], group) if earlier is None else earlier
     wrapper.follow_local()
     _put(wrapper, places)
     return wrapper
 
 
 def add_scopes(module: nn.Module, group: TensorParallelGroup) -> None:
-    """With the hooks for its state dict. Its parameters and its children's have been placed."""
+    """Adds the module's scopes and state dict hooks. Its parameters must be wrapped already."""
     state, kind = STATE.get(module), type(module)
     has_code = kind.forward is not nn.Module.forward and next(module.parameters(), None) is not None
     is_model = state is not None and state.model is not None
     if is_model or has_code or shard_specs_of(module):
-        update_state(module, group, sees=seen_by(module), call=CallState())
-        for name in _METHODS if is_model else _METHODS[:1]:
+        update_state(module, group, shard_paths=shard_paths_of(module), call=CallState())
+        scope, names = (ModelScope, _METHODS) if is_model else (Scope, ("forward",))
+        for name in names:
             if callable(getattr(kind, name, None)):
-                scope = ModelScope if is_model else Scope
                 set_method(scope(module, name, own_method(module, name), group))
     hooks = module._load_state_dict_post_hooks.values()
     if is_model and not any(isinstance(hook, _PlaceAfterLoading) for hook in hooks):
@@ -166,14 +171,14 @@ def add_scopes(module: nn.Module, group: TensorParallelGroup) -> None:
 
 
 def _remove_scopes(module: nn.Module) -> None:
-    if (state := STATE.get(module)) is None or state.sees is None:
+    if (state := STATE.get(module)) is None or state.shard_paths is None:
         return
     if not isinstance(module.forward, Scope):
         raise ValueError(
             "cannot change this tensor-parallel model: the forward of its "
             f"{type(module).__name__} has been wrapped since it was sharded"
         )
-    update_state(module, state.group, sees=None, call=CallState())
+    update_state(module, state.group, shard_paths=None, call=CallState())
     for name in _METHODS:
         if has_own_method(module, name) and isinstance(scope := getattr(module, name), Scope):
             delattr(module, name)
@@ -182,40 +187,40 @@ def _remove_scopes(module: nn.Module) -> None:
 
 
 class _PlaceAfterLoading(TensorParallelPart, kind="place after loading"):
-    """A quantized layer becomes float for a state dict that has it so, and its shard is plain."""
+    """Wraps the plain shard that is left when a state dict turns a quantized layer into floats."""
 
     def __call__(self, model: nn.Module, incompatible_keys: object) -> None:
         shards = (m._parameters[name] for m in model.modules() for name in shard_specs_of(m))
         if any(type(shard) is nn.Parameter for shard in shards):
-            with as_local_shards(model):
+            with as_local_shards(model):  # leaving the block wraps every plain shard
                 pass
 
 
 def _outer_group(model: nn.Module) -> TensorParallelGroup | None:
-    """None for a part of a model that is within `as_local_shards`, which will place it."""
+    """None for a submodule inside an enclosing `as_local_shards`, which will wrap it."""
     for state in filter(None, map(STATE.get, model.modules())):
-        if state.model is not None or state.sees is not None:
+        if state.model is not None or state.shard_paths is not None:
             return state.group
     return None
 
 
-def _put(parameter: Tensor, places: Places) -> None:
+def _put(parameter: Tensor, places: Holders) -> None:
     for module, name in places:
         module._parameters[name] = cast(nn.Parameter, parameter)
 
 
-def _as_dtensor(parameter: Tensor, places: Places, group: TensorParallelGroup) -> "DTensor":
-    """A weight that is not in chunks changes ranks, so every rank must call it."""
+def _as_dtensor(parameter: Tensor, places: Holders, group: TensorParallelGroup) -> "DTensor":
+    """A collective, because a weight that is not yet in DTensor's chunks is redistributed."""
     module, name = places[0]
     spec, values = shard_specs_of(module).get(name), parameter.detach()
     if spec is not None and not spec.is_in_chunks:
         values = gather_whole(values, spec.dim, spec.held, group)
-        if _may_change_ranks(module):
-            spec = replace(spec, held=each_its_own(chunks(spec.size, group.size)))
+        if _can_reshard(module):
+            spec = replace(spec, held=one_range_per_rank(chunks(spec.size, group.size)))
             values = take_shard(values, spec.dim, spec.held[group.rank])
             for holder, key in places:
-                _hold_in_chunks(holder, key, spec, group)
-        else:  # a small one, such as a table by head, is replicated
+                _store_in_chunks(holder, key, spec, group)
+        else:  # a small parameter, such as a per-head bias, is replicated
             for holder, key in places:
                 set_partial_use(holder, key, PartialUse(spec.dim, spec.held[group.rank]), group)
             spec = None
@@ -226,14 +231,14 @@ def _as_dtensor(parameter: Tensor, places: Places, group: TensorParallelGroup) -
 
 
 @torch.no_grad()
-def _as_plain(parameter: "DTensor", places: Places, group: TensorParallelGroup) -> nn.Parameter:
+def _as_plain(parameter: "DTensor", places: Holders, group: TensorParallelGroup) -> nn.Parameter:
     if parameter.device_mesh != group.mesh:
         raise ValueError("cannot change this tensor-parallel model: FSDP has sharded it further")
-    values = unwrapped(parameter)
+    values = unwrap_dtensor(parameter)
     for module, name in places:
         use = partial_uses_of(module).get(name)
         if use is not None and use.ranges:
-            values = take_shard(unwrapped(parameter), use.dim, use.ranges)
+            values = take_shard(unwrap_dtensor(parameter), use.dim, use.ranges)
             set_partial_use(module, name, None, group)
     return nn.Parameter(values, parameter.requires_grad)
 
@@ -245,13 +250,13 @@ def _is_the_same(earlier: "DTensor", placed: "DTensor") -> bool:
     return ours.is_set_to(theirs) or torch.equal(ours, theirs)
 
 
-def _may_change_ranks(module: nn.Module) -> bool:
-    """Codes never do, and a bias stays with its weight."""
+def _can_reshard(module: nn.Module) -> bool:
+    """Whether its parameters may move into chunks. A quantized weight and its bias may not."""
     is_quantized = any(isinstance(p, QuantizedWeight) for p in module._parameters.values())
     return layer_of(module) is not None and not is_quantized
 
 
-def _hold_in_chunks(
+def _store_in_chunks(
     module: nn.Module, name: str, spec: ShardSpec, group: TensorParallelGroup
 ) -> None:
     is_first = not any(other.is_in_chunks for other in shard_specs_of(module).values())

@@ -1,8 +1,4 @@
-"""While a tensor-parallel module runs, its own parameters are this rank's plain shards.
-
-Between calls they are DTensors, which tell other tools how they are sharded. Computing on those
-would cost a dispatch for each operator, and rule out the fused layers and the graphs.
-"""
+"""A scope wraps a module's `forward`, and gives it plain shards in the place of its DTensors."""
 
 import contextlib
 import functools
@@ -24,13 +20,13 @@ from opdeck.parallel.ranks.group import TensorParallelGroup
 from opdeck.parallel.shards.state import STATE, CallState, ModuleState
 
 from . import onednn
-from .swaps import Swap, restore, show_shards, swap_below, swap_own
+from .swaps import Swap, restore, swap_in_locals, swap_in_shards, swap_subtree
 
-_STATE = STATE.attribute  # every layer reads it in every pass, so it spares the call of `get`
+_STATE = STATE.attribute  # read directly, since every layer does so in every forward pass
 
 
 class Scope(TensorParallelPart, WrappingMethod, kind="scope"):
-    """A module's `forward`. The outermost call swaps all the parameters below it."""
+    """A module's `forward`. The outermost call swaps all the parameters below it at once."""
 
     def __init__(
         self,
@@ -56,18 +52,18 @@ class Scope(TensorParallelPart, WrappingMethod, kind="scope"):
         if is_dynamo_compiling() or state.call.thread != get_ident():
             return self._run_outermost(args, kwargs)
         if torch.is_grad_enabled():
-            swaps = swap_own(module, state)
-            if state.sees:
-                swaps += _show_all_seen(module)
+            swaps = swap_in_locals(module, state)
+            if state.shard_paths:
+                swaps += _swap_in_all_shards(module)
             try:
                 return self._run(module, args, kwargs)
             finally:
                 if swaps:
                     restore(swaps)
-        if state.sees == ("",):  # a layer, which every pass has hundreds of
-            swaps = show_shards(module, state)
+        if state.shard_paths == ("",):  # the fast path for a single layer
+            swaps = swap_in_shards(module, state)
         else:
-            swaps = _show_all_seen(module) if state.sees else []
+            swaps = _swap_in_all_shards(module) if state.shard_paths else []
         try:
             if self.inner is not None:
                 return self.inner(*args, **kwargs)
@@ -82,12 +78,12 @@ class Scope(TensorParallelPart, WrappingMethod, kind="scope"):
         module = self.module
         if is_compiling():
             self.group.has_compiled_parts = True
-            swaps = swap_below(module, self.group, None) + _show_all_seen(module)
+            swaps = swap_subtree(module, self.group, None) + _swap_in_all_shards(module)
             result = self._run(module, args, kwargs)
             restore(swaps)
             return result
-        with holding_lock(self.group), self._on_shards():
-            swaps = _show_all_seen(module)
+        with holding_lock(self.group), self._swapping_parameters():
+            swaps = _swap_in_all_shards(module)
             try:
                 if self.uses_onednn and not torch.is_grad_enabled():
                     return onednn.linear_forward(module, *args, **kwargs)
@@ -117,7 +113,7 @@ class Scope(TensorParallelPart, WrappingMethod, kind="scope"):
         *args: Any,
         **kwargs: Any,
     ) -> object:
-        """Backward runs `function` again, outside this call and the module's hooks."""
+        """Wraps activation checkpointing, whose backward reruns `function` outside the scope."""
         group, positions = self.group, self.group.current.positions
 
         def run(*args: Any, **kwargs: Any) -> object:
@@ -126,19 +122,19 @@ class Scope(TensorParallelPart, WrappingMethod, kind="scope"):
                     stack.enter_context(holding_lock(group))
                     stack.callback(group.end_pass)
                     group.current.positions = positions
-                    stack.enter_context(self._on_shards())
+                    stack.enter_context(self._swapping_parameters())
                 if positions is not None:
-                    group.rng.use_own(tensors_in(args)[0].device)
+                    group.rng.use_local(tensors_in(args)[0].device)
                 return function(*args, **kwargs)
 
-        group.rng.use_common()  # which is the state that a checkpoint restores
+        group.rng.use_shared()  # activation checkpointing saves the generator's current state
         return checkpoint(run, *args, **kwargs)
 
     @contextlib.contextmanager
-    def _on_shards(self) -> Iterator[None]:
+    def _swapping_parameters(self) -> Iterator[None]:
         covered: list[CallState] = []
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.name != "generate"):
-            swaps = swap_below(self.module, self.group, covered)
+            swaps = swap_subtree(self.module, self.group, covered)
         try:
             yield
         finally:
@@ -147,12 +143,12 @@ class Scope(TensorParallelPart, WrappingMethod, kind="scope"):
                 call.thread, call.originals = None, {}
 
 
-def _show_all_seen(module: nn.Module) -> list[Swap]:
-    """Puts the shards that this module's code computes on into their tables."""
+def _swap_in_all_shards(module: nn.Module) -> list[Swap]:
+    """Swaps in the shards that this module's `forward` computes on."""
     swaps: list[Swap] = []
-    for path in getattr(module, _STATE).sees or ():
+    for path in getattr(module, _STATE).shard_paths or ():
         holder = module.get_submodule(path) if path else module
         state = STATE.get(holder)
-        if state is not None and state.sees is not None:
-            swaps += show_shards(holder, state)
+        if state is not None and state.shard_paths is not None:
+            swaps += swap_in_shards(holder, state)
     return swaps

@@ -33,11 +33,11 @@ from opdeck.parallel.shards.spec import (
     Range,
     Ranges,
     ShardSpec,
-    chunks_or,
+    chunks,
     divide,
     divide_features,
-    each_its_own,
     length,
+    one_range_per_rank,
     take_shard,
 )
 from opdeck.parallel.shards.state import set_partial_use, set_shard_spec, shard_specs_of
@@ -46,21 +46,25 @@ from .replaced_forward import has_foreign_forward, works_on_shards
 
 
 class Edits:
-    """Shards `for_codes` end between quantization groups, and others where DTensor's do."""
+    """One rank's changes to a model.
+
+    With `for_quantization`, shard boundaries fall between quantization groups. Otherwise they are
+    those of DTensor's chunks.
+    """
 
     def __init__(
-        self, model: nn.Module, plan: Plan, group: TensorParallelGroup, *, for_codes: bool
+        self, model: nn.Module, plan: Plan, group: TensorParallelGroup, *, for_quantization: bool
     ) -> None:
-        self._model, self._group, self._for_codes = model, group, for_codes
+        self._model, self._group, self._for_quantization = model, group, for_quantization
         self.specs: dict[nn.Parameter, ShardSpec] = {}
         self._attributes: list[tuple[nn.Module, str, int]] = []
         self._layers: dict[nn.Module, ParallelLayer] = {}
-        self._sharded: set[nn.Module] = set()  # the layers, and the owners of tables by head
+        self._sharded: set[nn.Module] = set()  # the layers, and the holders of per-head parameters
         self._summed = list(plan.summed)
 
         for region in plan.regions:
-            if shares := region.shares(group.size, for_codes=for_codes):
-                self._add_region(region, shares)
+            if head_ranges := region.head_ranges(group.size, for_quantization=for_quantization):
+                self._add_region(region, head_ranges)
         for module in plan.gathered:
             self._add_standalone(module, GatheredColumnParallelLinear, output_dim(module))
         for module in plan.split:
@@ -75,7 +79,7 @@ class Edits:
 
     def apply(self) -> None:
         group, holders = self._group, holders_of_parameters(self._model)
-        while self.specs:  # which drops each whole parameter as soon as it is replaced
+        while self.specs:  # popping frees each unsharded parameter as soon as it is replaced
             parameter, spec = self.specs.popitem()
             ranges = spec.held[group.rank]
             values = take_shard(parameter.detach(), spec.dim, ranges)
@@ -93,16 +97,16 @@ class Edits:
         for module, name in self._summed:
             set_partial_use(module, name, PartialUse(), group)
 
-    def _add_region(self, region: Region, shares: list[Range]) -> None:
-        """`shares` has each rank's heads."""
+    def _add_region(self, region: Region, head_ranges: list[Range]) -> None:
+        """`head_ranges` has one range for each rank."""
         module, policy, group = region.module, region.policy, self._group
 
         def spec(dim: int, size: int, ranges_of: Callable[[Range], Ranges]) -> ShardSpec:
-            wanted = tuple(map(ranges_of, shares))
+            wanted = tuple(map(ranges_of, head_ranges))
             return ShardSpec(dim, size, wanted, wanted)
 
-        def inputs(share: Range) -> Ranges:
-            return ((share[0] * region.head_size, share[1] * region.head_size),)
+        def inputs(head_range: Range) -> Ranges:
+            return ((head_range[0] * region.head_size, head_range[1] * region.head_size),)
 
         row = find(module, policy.row)
         by_inputs = spec(1 - output_dim(row), features(row)[0], inputs)
@@ -111,11 +115,11 @@ class Edits:
             column, outputs = find(module, name), partial(region.column_ranges, name)
             by_outputs = spec(output_dim(column), features(column)[1], outputs)
             self._add_layer(column, by_outputs, ColumnParallelLinear(group))
-        for name, value in region.local_attributes(shares[group.rank], group.size).items():
+        for name, value in region.local_attributes(head_ranges[group.rank], group.size).items():
             self._add_attribute(module, name, value)
         for name in policy.per_head:
             if (table := find(module, name)) is not None:
-                by_heads = spec(table.dim() - 1, region.heads, lambda share: (share,))
+                by_heads = spec(table.dim() - 1, region.heads, lambda head_range: (head_range,))
                 self._add_parameter(owner_of(module, name)[0], table, by_heads)
         for name in policy.shared:
             parts = find(module, name).modules()
@@ -136,10 +140,13 @@ class Edits:
         divided: Callable[[int, int], list[Range]] = divide,
     ) -> None:
         size, ranks = next(module.parameters()).shape[dim], self._group.size
-        if size >= ranks and (ranks - 1) * -(-size // ranks) < size:  # no chunk is empty
-            ranges = divided(size, ranks) if self._for_codes else chunks_or(divided(size, ranks))
-            spec = ShardSpec(dim, size, each_its_own(ranges), each_its_own(ranges))
-            self._add_layer(module, spec, make_layer(self._group, ranges))
+        ranges = chunks(size, ranks)
+        if any(start == stop for start, stop in ranges):
+            return  # it is too small to give every rank a chunk
+        if self._for_quantization:
+            ranges = divided(size, ranks)
+        spec = ShardSpec(dim, size, one_range_per_rank(ranges), one_range_per_rank(ranges))
+        self._add_layer(module, spec, make_layer(self._group, ranges))
 
     def _add_layer(self, module: nn.Module, spec: ShardSpec, layer: ParallelLayer) -> None:
         if module in self._sharded:
@@ -162,7 +169,7 @@ class Edits:
     def _add_attribute(self, module: nn.Module, path: str, value: int) -> None:
         owner, name = owner_of(module, path)
         if not isinstance(owner, nn.Module):  # a config, say, which other modules read too
-            raise self._refusal(module, f"{path} is not a module's own")
+            raise self._refusal(module, f"{path} is not an attribute of a module")
         self._attributes.append((owner, name, value))
 
     def _refuse_outside_ties(self) -> None:
@@ -170,7 +177,7 @@ class Edits:
             own = module.parameters(recurse=False)
             if module not in self._sharded and any(parameter in self.specs for parameter in own):
                 raise UnknownLayout(
-                    f"cannot shard a layer that is tied to {path}, which stays whole"
+                    f"cannot shard a layer that is tied to {path}, which stays unsharded"
                 )
 
     def _refusal(self, module: nn.Module, reason: str) -> UnknownLayout:

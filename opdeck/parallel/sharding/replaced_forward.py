@@ -1,4 +1,4 @@
-"""A `forward` that was set on a linear layer before sharding will see only that layer's shard."""
+"""Checks that a `forward` which the user has set on a linear layer also works on its shards."""
 
 import contextlib
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ def has_foreign_forward(layer: nn.Module) -> bool:
 
 
 def works_on_shards(layer: nn.Linear, spec: ShardSpec) -> bool:
-    """Whether the ranks' outputs would make up the whole layer's."""
+    """Whether the ranks' outputs would combine into the unsharded layer's output."""
     with experiment(), torch.no_grad(), tolerating(Exception):
         torch.default_generator.manual_seed(0)
         x = torch.randn(1, TOKENS, features(layer)[0]).to(layer.weight)
@@ -43,7 +43,7 @@ def works_on_shards(layer: nn.Linear, spec: ShardSpec) -> bool:
 
 @contextlib.contextmanager
 def _sharded(layer: nn.Linear, dim: int, ranges: Ranges) -> Iterator[None]:
-    """The layer itself changes, in evaluation mode, since the `forward` may be bound to it."""
+    """Temporarily shards the layer itself, in eval mode, since its `forward` may be bound."""
     parameters, size = dict(layer._parameters), layer.weight.shape[dim]
     was_training = layer.training
     layer._parameters["weight"] = nn.Parameter(take_shard(layer.weight, dim, ranges))

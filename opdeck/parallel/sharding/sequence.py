@@ -1,4 +1,4 @@
-"""Finds the stack of blocks for sequence parallelism, and checks it by experiment."""
+"""Finds the stack of blocks for sequence parallelism, and checks that they allow it."""
 
 import torch
 from torch import Tensor, nn
@@ -18,14 +18,15 @@ from opdeck.parallel.shards.state import set_partial_use
 
 
 class BlockStack:
-    """A model's blocks, and for each the children that need every position.
+    """A model's blocks, and for each block the children that need every position.
 
-    A child maps to its row if that ends it, and otherwise to None.
+    `children` maps each child's name to the row that produces its output, or to None if there is
+    none.
     """
 
     def __init__(self, model: nn.Module, plan: Plan, trace: Trace, ranks: int) -> None:
         self._trace, self._layers = trace, plan.layers
-        self._regions = {r.module: r for r in plan.regions if r.shares(ranks)}
+        self._regions = {r.module: r for r in plan.regions if r.head_ranges(ranks)}
         lists = [m for m in model.modules() if isinstance(m, nn.ModuleList) and self._is_sharded(m)]
         outermost = [m for m in lists if not any(m in [*n.modules()][1:] for n in lists)]
         if len(outermost) != 1 or any(len(trace.calls.get(b, ())) != 1 for b in outermost[0]):
@@ -77,9 +78,9 @@ class BlockStack:
         is_known = block not in self._regions and self._trace.read.isdisjoint(outside)
         if is_known:
             for choice in (children, dict.fromkeys(children)):
-                if self._treats_positions_alone(block, choice):
+                if self._is_position_wise(block, choice):
                     return choice
-        raise _refusal(model, f"its {type(block).__name__} does not treat each position alone")
+        raise _refusal(model, f"its {type(block).__name__} does not treat positions independently")
 
     def _closing_row(self, child: nn.Module) -> str | None:
         if (region := self._regions.get(child)) is None:
@@ -90,7 +91,7 @@ class BlockStack:
         parts.update(find(child, name) for name in policy.per_head)
         return policy.row if parts.issuperset(child.parameters()) else None
 
-    def _treats_positions_alone(self, block: nn.Module, children: dict[str, str | None]) -> bool:
+    def _is_position_wise(self, block: nn.Module, children: dict[str, str | None]) -> bool:
         given = [name if row is None else f"{name}.{row}" for name, row in children.items()]
         columns = [
             f"{name}.{column}"

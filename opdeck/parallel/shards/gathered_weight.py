@@ -1,8 +1,9 @@
-"""What other code finds in the place of a sharded weight: the whole, or an error.
+"""The placeholder that other code finds for a sharded weight during a call.
 
-Only the layer's own `forward` sees the shard. A layer that takes and gives whole values, such as
-the output head, has its weight gathered when it is read. One between a column and a row does not,
-since the code around it holds only this rank's heads.
+Only a layer's own `forward` sees its shard. Any other code finds a tensor of the full shape. For a
+standalone layer, such as the output head, computing with that tensor gathers the weight, and
+gradients flow back to the shards. For a column or a row it raises, since the surrounding code holds
+only this rank's heads.
 """
 
 import contextlib
@@ -31,12 +32,12 @@ from opdeck.parallel.collectives.mappings import gather_from_tensor_parallel_reg
 from opdeck.parallel.pickling import TensorParallelPart
 from opdeck.parallel.ranks.group import TensorParallelGroup
 
-from .local import unwrapped
-from .spec import Shares, join, length, take_shard
+from .local import unwrap_dtensor
+from .spec import RangesByRank, join, length, take_shard
 
 
-def gather_whole(shard: Tensor, dim: int, held: Shares, group: TensorParallelGroup) -> Tensor:
-    """The tensor of which each rank holds those ranges. It records no gradient."""
+def gather_whole(shard: Tensor, dim: int, held: RangesByRank, group: TensorParallelGroup) -> Tensor:
+    """All-gathers a tensor, given the ranges that each rank holds. It records no gradient."""
     widths = list(map(length, held))
     if shard.is_meta:
         before, after = shard.shape[:dim], shard.shape[dim + 1 :]
@@ -46,22 +47,22 @@ def gather_whole(shard: Tensor, dim: int, held: Shares, group: TensorParallelGro
 
 @dataclass(frozen=True)
 class Gatherer(TensorParallelPart, kind="gatherer"):
-    """Joins one weight's shards. `stands_alone` if its layer takes and gives whole values."""
+    """Gathers one weight's shards. `is_standalone` says whether other code may read the weight."""
 
     group: TensorParallelGroup
     dim: int
-    held: Shares
-    stands_alone: bool
+    held: RangesByRank
+    is_standalone: bool
 
     def _arguments(self) -> tuple[object, ...]:
-        return self.group, self.dim, self.held, self.stands_alone
+        return self.group, self.dim, self.held, self.is_standalone
 
     def require_readable(self) -> None:
-        """A gather needs every rank, which only a call of the model brings together."""
+        """Raises outside a call of the model, where the other ranks would not join a gather."""
         current = self.group.current
         is_in_call = self.group.lock.holder == get_ident() or backward_task() != -1
         is_among_shards = current.is_in_layer or current.positions is not None
-        if not (self.stands_alone and is_in_call) or is_among_shards:
+        if not (self.is_standalone and is_in_call) or is_among_shards:
             raise unreadable()
 
     def gather(self, shard: Tensor) -> Tensor:
@@ -70,7 +71,7 @@ class Gatherer(TensorParallelPart, kind="gatherer"):
             return gather_from_tensor_parallel_region(shard, self.group, widths, self.dim)
         return gather_whole(shard, self.dim, self.held, self.group)
 
-    def own_part(self, whole: Tensor) -> Tensor:
+    def local_part(self, whole: Tensor) -> Tensor:
         return take_shard(whole, self.dim, self.held[self.group.rank])
 
 
@@ -88,7 +89,7 @@ class Deferred:
 
 
 class ReadOnly(Deferred, Tensor):
-    """A write to gathered values would be lost."""
+    """A deferred tensor that refuses writes, since a write to gathered values would be lost."""
 
     _kind: Tensor
 
@@ -129,11 +130,11 @@ class ReadOnly(Deferred, Tensor):
                 alias = ReadOnly.__new__(type(args[0]), args[0], args[0].read)
             vars(alias).update(vars(args[0]))
             return alias
-        return run_on_wholes(func, args, kwargs or {})
+        return run_on_gathered(func, args, kwargs or {})
 
 
 class WholeWeight(ReadOnly):
-    """Stands for a float weight during a call. `shard` gives that call's local tensor."""
+    """The placeholder for a float weight. `shard` returns the local tensor of the current call."""
 
     @staticmethod
     def __new__(
@@ -154,24 +155,24 @@ class WholeWeight(ReadOnly):
 
     def to_local(self) -> Tensor:
         shard = self.shard()
-        return cast(Tensor, self.local()) if shard is None else unwrapped(shard)
+        return cast(Tensor, self.local()) if shard is None else unwrap_dtensor(shard)
 
     def full_tensor(self) -> Tensor:
         return self.gatherer.gather(self.to_local())
 
     def with_gradient(self, shard: Tensor) -> "WholeWeight":
-        """A copy whose gradient goes on to `shard`."""
-        if not self.gatherer.stands_alone:  # none can arise, and this is cheaper
+        """A copy whose gradient flows to `shard`."""
+        if not self.gatherer.is_standalone:  # reading it raises, so no gradient can arise
             if self._trained is None:
                 self._trained = WholeWeight(self, self.gatherer, self.local, self.shard)
                 self._trained.requires_grad_()
             return self._trained
-        return _WithGradient.apply(unwrapped(shard), self.detach)
+        return _WithGradient.apply(unwrap_dtensor(shard), self.detach)
 
 
-def run_on_wholes(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
-    """One of torch's operators, some of whose arguments are `Deferred`."""
-    if is_composite(func):  # these come this far only in inference mode
+def run_on_gathered(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
+    """Runs an ATen operator, after reading the values of its `Deferred` arguments."""
+    if is_composite(func):  # in inference mode these arrive undecomposed
         return func.decompose(*args, **kwargs)
     if any(isinstance(tensor, Deferred) for tensor in written_tensors(func, args, kwargs)):
         raise RuntimeError(
@@ -181,7 +182,7 @@ def run_on_wholes(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
     name = func.overloadpacket.__name__
     needs_values = not (name.startswith("new_") or name.endswith("_like"))
     is_view = func.is_view and isinstance(args[0], Deferred)
-    # A view must be as much an inference tensor as its base.
+    # A view must be an inference tensor exactly if its base is one.
     with torch.inference_mode(args[0].is_inference()) if is_view else contextlib.nullcontext():
         resolve = (lambda tensor: tensor.read()) if needs_values else _without_values
         args, kwargs = tree_map_only(Deferred, resolve, (args, kwargs))
@@ -214,4 +215,4 @@ class _WithGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         refuse_second_order()
-        return ctx.gatherer.own_part(grad), None
+        return ctx.gatherer.local_part(grad), None

@@ -1,4 +1,4 @@
-"""Between a DTensor and this rank's plain part of it, differentiably and with no dispatch."""
+"""Converts between a DTensor and its local tensor, differentiably and without dispatch."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from opdeck._utils.torch_internals import DTensorSpec
 
 
-def unwrapped(tensor: Tensor) -> Tensor:
+def unwrap_dtensor(tensor: Tensor) -> Tensor:
     if not is_dtensor(tensor):
         return tensor
     if torch.compiler.is_compiling():
@@ -27,7 +27,7 @@ def unwrapped(tensor: Tensor) -> Tensor:
 def as_dtensor(
     local: Tensor, mesh: "DeviceMesh", dim: int | None = None, size: int = 0
 ) -> "DTensor":
-    """This rank's chunk of `size` things along `dim`; with no `dim`, its replica of the whole."""
+    """A DTensor of length `size` along `dim` with `local` as a chunk, or else a replicated one."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
     shape = [size if n == dim else other for n, other in enumerate(local.shape)]

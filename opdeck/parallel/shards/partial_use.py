@@ -1,4 +1,4 @@
-"""A replicated parameter of whose gradient each rank finds only a part, such as a norm of heads."""
+"""Replicated parameters whose gradient is partial on each rank, such as a norm applied to heads."""
 
 from typing import Literal
 
@@ -13,10 +13,10 @@ from .spec import Ranges, take_shard
 
 
 class PartialUse(TensorParallelPart, kind="partial use"):
-    """Gives the parameter to compute on, whose gradient the ranks then sum.
+    """Returns the tensor to compute with, whose gradient is all-reduced in backward.
 
-    With `ranges`, a rank computes on those alone. With `during`, the gradient is partial only while
-    that field of the `ForwardPass` is set.
+    With `ranges`, the rank uses only those ranges along `dim`. With `during`, the gradient is
+    partial only while that field of the `ForwardPass` is set.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class PartialUse(TensorParallelPart, kind="partial use"):
         taken = take_shard(whole, self.dim, self.ranges)
         if torch.is_grad_enabled() or torch.compiler.is_compiling():
             return taken
-        # A graph reads the same memory at each replay.
+        # Reuse one buffer, since a recorded graph reads the same memory at each replay.
         kept = self._taken
         if kept is None or (kept.dtype, kept.device) != (taken.dtype, taken.device):
             with torch.inference_mode(False):

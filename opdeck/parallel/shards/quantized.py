@@ -19,15 +19,18 @@ from opdeck.parallel.pickling import Recipe, recipe, register_kind
 from opdeck.parallel.ranks.group import TensorParallelGroup
 from opdeck.quantization.weight import QuantizedWeight, WrappedWeight
 
-from .gathered_weight import Deferred, Gatherer, WholeWeight, run_on_wholes, unreadable
-from .state import quantized_dim, shard_specs_of, stands_alone
+from .gathered_weight import Deferred, Gatherer, WholeWeight, run_on_gathered, unreadable
+from .state import is_standalone, quantized_dim, shard_specs_of
 
 _KIND = "quantized shard"
 _KEEP_THE_CODES = ("aten::detach", "aten::alias", "aten::clone", "aten::_to_copy")
 
 
 class ShardedWeight(Deferred, WrappedWeight):
-    """Its codes are those of `local`. Its values are the whole weight's, if `gatherer` may."""
+    """A quantized weight of the full shape, of which this rank stores only the shard `local`.
+
+    Reading its values gathers the weight, where `gatherer` allows that.
+    """
 
     gatherer: Gatherer | None  # the compiler's copy has none
 
@@ -62,17 +65,18 @@ class ShardedWeight(Deferred, WrappedWeight):
         return f"ShardedWeight({list(self.shape)}, local={self.local!r})"
 
     def around(self, local: QuantizedWeight) -> "ShardedWeight":
-        """Another wrapper like it."""
+        """A wrapper like this one, around another shard."""
         return ShardedWeight(local, self.shape, self.gatherer)
 
-    def _own_part(self, values: Tensor) -> Tensor:
+    def _local_part(self, values: Tensor) -> Tensor:
         if isinstance(values, ShardedWeight):
             return values.local
-        is_whole = self.gatherer is not None and values.shape == self.shape
-        return self.gatherer.own_part(values) if self.gatherer and is_whole else values
+        if self.gatherer is not None and values.shape == self.shape:
+            return self.gatherer.local_part(values)
+        return values
 
     def _set_data(self, values: Tensor) -> None:
-        self.local.data = self._own_part(values)
+        self.local.data = self._local_part(values)
         self.follow_local()
 
     data = property(Tensor.detach, _set_data)
@@ -105,13 +109,13 @@ class ShardedWeight(Deferred, WrappedWeight):
     ) -> object:
         name, kwargs, first = func.name(), kwargs or {}, args[0]
         if isinstance(first, cls) and name == "aten::copy_":
-            first.local.copy_(first._own_part(args[1]))
+            first.local.copy_(first._local_part(args[1]))
             return first
         if isinstance(first, cls) and name in _KEEP_THE_CODES:
             with torch.inference_mode(first.is_inference()):
                 if isinstance(local := func(first.local, **kwargs), QuantizedWeight):
                     return first.around(local)
-        return run_on_wholes(func, args, kwargs)
+        return run_on_gathered(func, args, kwargs)
 
 
 def as_parameter(
@@ -120,17 +124,18 @@ def as_parameter(
     parameter = cast(
         ShardedWeight, nn.Parameter(ShardedWeight(local, shape, gatherer), requires_grad=False)
     )
-    parameter.local = local  # the very object, by which ties and adapters know it
+    parameter.local = local  # ties and adapters identify the shard by this very object
     return parameter
 
 
-def wrapped(
+def wrap_shard(
     local: QuantizedWeight, module: nn.Module, name: str, group: TensorParallelGroup
 ) -> ShardedWeight:
-    """The parameter that stands for that shard of the module's."""
+    """The parameter that wraps `local`, the shard of the module's weight `name`."""
     spec, shape = shard_specs_of(module)[name], list(local.shape)
-    shape[dim := quantized_dim(module, spec)] = spec.size
-    return as_parameter(local, shape, Gatherer(group, dim, spec.held, stands_alone(module)))
+    dim = quantized_dim(module, spec)
+    shape[dim] = spec.size
+    return as_parameter(local, shape, Gatherer(group, dim, spec.held, is_standalone(module)))
 
 
 def _unpickled(
@@ -143,13 +148,13 @@ register_kind(_KIND, _unpickled)
 
 
 def local_shard(tensor: Tensor) -> Tensor:
-    """This rank's tensor behind one that has the whole shape. Any other is returned as it is."""
+    """The shard inside a `ShardedWeight` or `WholeWeight`. Other tensors are returned as is."""
     return tensor.to_local() if isinstance(tensor, ShardedWeight | WholeWeight) else tensor
 
 
 @contextlib.contextmanager
 def showing_shards(module: nn.Module) -> Iterator[None]:
-    """The module's own quantized weights are this rank's plain ones, to read, change or replace."""
+    """Unwraps the module's quantized shards, so that the block may read, change or replace them."""
     table: dict[str, Any] = module._parameters
     wrappers = {name: weight for name, weight in table.items() if type(weight) is ShardedWeight}
     table.update({name: wrapper.local for name, wrapper in wrappers.items()})

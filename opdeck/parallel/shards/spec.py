@@ -1,4 +1,4 @@
-"""Which of a parameter's rows or columns each rank holds, and which it computes on."""
+"""Shard specs: the ranges of a parameter that each rank stores, and those that it computes on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,23 +10,23 @@ from torch import Tensor
 from opdeck.parallel.pickling import TensorParallelPart
 
 Range = tuple[int, int]
-Ranges = tuple[Range, ...]  # one rank's
-Shares = tuple[Ranges, ...]  # every rank's
+Ranges = tuple[Range, ...]  # one rank's ranges, which are several for a fused projection
+RangesByRank = tuple[Ranges, ...]
 
 
 @dataclass(frozen=True)
 class ShardSpec(TensorParallelPart, kind="shard spec"):
     dim: int
     size: int  # of the whole, along `dim`
-    held: Shares
-    wanted: Shares  # by the code around the layer, which runs on whole heads
+    held: RangesByRank  # what each rank stores
+    wanted: RangesByRank  # what the code around the layer computes on, such as whole heads
 
     def _arguments(self) -> tuple[object, ...]:
         return self.dim, self.size, self.held, self.wanted
 
     @property
     def is_in_chunks(self) -> bool:
-        return self.held == each_its_own(chunks(self.size, len(self.held)))
+        return self.held == one_range_per_rank(chunks(self.size, len(self.held)))
 
 
 def divide(count: int, parts: int) -> list[Range]:
@@ -36,7 +36,7 @@ def divide(count: int, parts: int) -> list[Range]:
 
 
 def divide_features(count: int, parts: int) -> list[Range]:
-    """Like `divide`, but with its edges between quantization groups, if that is fair."""
+    """Like `divide`, with boundaries between quantization groups if the parts stay balanced."""
     unit = next((n for n in (128, 64, 32) if count % n == 0 and count >= 8 * n * parts), 1)
     return [(start * unit, stop * unit) for start, stop in divide(count // unit, parts)]
 
@@ -47,13 +47,13 @@ def chunks(count: int, parts: int) -> list[Range]:
     return list(pairwise(min(part * step, count) for part in range(parts + 1)))
 
 
-def chunks_or(otherwise: list[Range]) -> list[Range]:
-    """Chunks of the same things, unless a rank would get none."""
+def chunks_if_nonempty(otherwise: list[Range]) -> list[Range]:
+    """The same total divided into chunks, or `otherwise` if that would leave a rank nothing."""
     found = chunks(otherwise[-1][1], len(otherwise))
     return found if found[-1][0] < found[-1][1] else otherwise
 
 
-def each_its_own(ranges: Sequence[Range]) -> Shares:
+def one_range_per_rank(ranges: Sequence[Range]) -> RangesByRank:
     return tuple((one,) for one in ranges)
 
 
@@ -66,9 +66,9 @@ def take_shard(whole: Tensor, dim: int, ranges: Ranges) -> Tensor:
     return torch.cat([whole.narrow(dim, a, b - a) for a, b in ranges], dim).contiguous()
 
 
-def join(shards: Sequence[Tensor], dim: int, shares: Shares) -> Tensor:
+def join(shards: Sequence[Tensor], dim: int, held: RangesByRank) -> Tensor:
     """The whole tensor from every rank's shard. Ranks may hold the same range."""
     pieces: dict[Range, Tensor] = {}
-    for held, ranges in zip(shards, shares, strict=True):
-        pieces.update(zip(ranges, held.split([b - a for a, b in ranges], dim), strict=True))
+    for shard, ranges in zip(shards, held, strict=True):
+        pieces.update(zip(ranges, shard.split([b - a for a, b in ranges], dim), strict=True))
     return torch.cat([pieces[key] for key in sorted(pieces)], dim)

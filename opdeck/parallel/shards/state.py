@@ -1,4 +1,4 @@
-"""All that tensor parallelism keeps on a module, in one attribute."""
+"""All the state that tensor parallelism keeps on a module, in one attribute."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -22,15 +22,15 @@ if TYPE_CHECKING:
 class Layer(Protocol):
     """What shards need to know of the classes in `layers`."""
 
-    stands_alone: bool  # it takes and gives whole values, so other code may use its whole weight
+    is_standalone: bool  # its inputs and outputs are unsharded, so other code may read its weight
 
     def follow(self, module: nn.Module, spec: ShardSpec) -> None:
-        """The weight is now held as `spec` says."""
+        """Updates the layer for a weight that is now stored as `spec` says."""
 
 
 @dataclass(frozen=True)
 class ModelInfo(TensorParallelPart, kind="model"):
-    label: str  # it tells the model from others on the same ranks
+    label: str  # distinguishes the model from others on the same ranks
     sequence_parallel: bool = False
     loss_parallel: bool = False
 
@@ -40,12 +40,12 @@ class ModelInfo(TensorParallelPart, kind="model"):
 
 @dataclass(eq=False)
 class CallState:
-    """What calls leave on a module that has a scope. No copy or pickle holds it."""
+    """The state of a running call, on a module that has a scope. It is never copied or pickled."""
 
-    thread: int | None = None  # whose enclosing call has swapped the module's parameters
+    thread: int | None = None  # the thread whose enclosing call has swapped the parameters
     originals: dict[str, Tensor] = field(default_factory=dict)  # its DTensors, during that call
-    shards: dict[str, Tensor] = field(default_factory=dict)  # kept aside for its own `forward`
-    # These outlive a call, since a graph knows a weight by its identity.
+    shards: dict[str, Tensor] = field(default_factory=dict)  # swapped in for its own `forward`
+    # These outlive a call, since a recorded graph identifies a weight by its id.
     wholes: dict[str, WholeWeight] = field(default_factory=dict)
 
 
@@ -56,12 +56,12 @@ class ModuleState(TensorParallelPart, kind="module"):
     partial_uses: Mapping[str, PartialUse] = field(default_factory=dict)  # of replicated ones
     layer: Layer | None = None
     model: ModelInfo | None = None  # on the root, and on the models in it
-    # The paths of the modules whose shards its `forward` sees, or None while it has no scope.
-    sees: tuple[str, ...] | None = None
+    # The paths of the modules whose shards its `forward` reads, or None while it has no scope.
+    shard_paths: tuple[str, ...] | None = None
     call: CallState = field(default_factory=CallState)
 
     def _arguments(self) -> tuple[object, ...]:
-        return self.group, self.specs, self.partial_uses, self.layer, self.model, self.sees
+        return self.group, self.specs, self.partial_uses, self.layer, self.model, self.shard_paths
 
 
 class _Changes(TypedDict, total=False):
@@ -69,7 +69,7 @@ class _Changes(TypedDict, total=False):
     partial_uses: Mapping[str, PartialUse]
     layer: Layer
     model: ModelInfo
-    sees: tuple[str, ...] | None
+    shard_paths: tuple[str, ...] | None
     call: CallState
 
 
@@ -83,7 +83,7 @@ def update_state(
 
 
 def group_of(model: nn.Module) -> TensorParallelGroup | None:
-    """That of the first tensor-parallel module in it."""
+    """The group of the model's first tensor-parallel module, or None if it is not sharded."""
     for module in model.modules():
         if (state := STATE.get(module)) is not None:
             return state.group
@@ -94,8 +94,8 @@ def layer_of(module: nn.Module) -> Layer | None:
     return None if (state := STATE.get(module)) is None else state.layer
 
 
-def stands_alone(module: nn.Module) -> bool:
-    return (layer := layer_of(module)) is not None and layer.stands_alone
+def is_standalone(module: nn.Module) -> bool:
+    return (layer := layer_of(module)) is not None and layer.is_standalone
 
 
 def shard_specs_of(module: nn.Module) -> Mapping[str, ShardSpec]:
@@ -120,6 +120,6 @@ def set_partial_use(
 
 
 def quantized_dim(module: nn.Module, spec: ShardSpec) -> int:
-    """A quantized weight has a row for each output, even where the float one was transposed."""
+    """The sharded dimension of a quantized weight, which is [out, in] even in a `Conv1D`."""
     is_stack = any(weight.dim() > 2 for weight in quantized_weights(module).values())
     return 1 - spec.dim if was_transposed(module) and not is_stack else spec.dim

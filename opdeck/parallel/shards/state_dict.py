@@ -1,4 +1,7 @@
-"""The state dict of a sharded module: its quantized shards, and loading whole tensors into it."""
+"""State dict hooks that name a module's quantized shards, and shard unsharded tensors on loading.
+
+The plain shards in the state dicts of early releases load too.
+"""
 
 from typing import TYPE_CHECKING, cast
 
@@ -35,8 +38,11 @@ def attach_state_dict_hooks(module: nn.Module, group: TensorParallelGroup) -> No
 
 
 def _suffixes(module: nn.Module) -> dict[str, str]:
-    """A quantized shard is no DTensor. Its keys end in its ranges, as in `packed@0:64`, so that no
-    tool takes two ranks' shards for replicas of one tensor."""
+    """The suffix of each key of a quantized shard: its ranges, as in `packed@0:64`.
+
+    Such a shard is not a DTensor, so without a suffix a tool would take two ranks' shards for
+    replicas of one tensor. These keys load only on the same ranks.
+    """
     suffixes: dict[str, str] = {}
     if (state := STATE.get(module)) is not None:
         for name, spec in state.specs.items():
@@ -54,7 +60,7 @@ class _AfterSaving(TensorParallelPart, kind="after saving"):
 
 
 class _BeforeLoading(TensorParallelPart, kind="before loading"):
-    """Changes the module's entries into what its parameters can copy."""
+    """Converts the module's entries into tensors that its parameters can copy."""
 
     def __call__(self, module: nn.Module, tensors: StateDict, prefix: str, *_: object) -> None:
         if (state := STATE.get(module)) is None:
@@ -77,7 +83,7 @@ def _placed_like(
     spec: ShardSpec | None,
     group: TensorParallelGroup,
 ) -> Tensor:
-    """One of a shape that fits nothing is left for torch to report."""
+    """`given` as a DTensor like `parameter`. A wrong shape is left for torch to report."""
     from torch.distributed.tensor import DTensor, distribute_tensor
 
     if isinstance(given, DTensor):

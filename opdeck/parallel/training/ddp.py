@@ -1,9 +1,13 @@
 """`DistributedDataParallel` over the replicas of a tensor-parallel model.
 
-DDP's reducer takes only plain tensors. torch's own answer, for `device_mesh=`, replaces each
-DTensor parameter by its local shard for good, so that optimizers, clipping and checkpoints no
-longer see how it is sharded. Here DDP sees the local shards only while it builds its reducer. The
-model keeps its DTensors, and a `GradientRelay` hands their gradients to that reducer.
+DDP's reducer takes only plain tensors. With `device_mesh=`, torch permanently replaces each DTensor
+parameter by its local shard, so that optimizers, clipping and checkpoints no longer see how it is
+sharded. Here DDP sees the local shards only while it builds its reducer. The model keeps its
+DTensors, and a `GradientRelay` passes their gradients to that reducer.
+
+So `no_sync`, `bucket_cap_mb`, `gradient_as_bucket_view` and communication hooks work as usual. A
+parameter that only some replicas used has a zero gradient in the others, whatever
+`find_unused_parameters` and `static_graph` say.
 """
 
 import contextlib
@@ -20,7 +24,7 @@ from opdeck._utils.methods import set_method
 from opdeck._utils.torch_internals import reduced_parameters
 from opdeck.embeddings.training.table_watcher import tables_frozen
 from opdeck.parallel.planning.modules import holders_of_parameters
-from opdeck.parallel.shards.local import unwrapped
+from opdeck.parallel.shards.local import unwrap_dtensor
 from opdeck.parallel.shards.quantized import local_shard
 from opdeck.quantization.weight import QuantizedWeight
 
@@ -39,8 +43,8 @@ def init_ddp(
 ) -> None:
     if (mesh := tensor_parallel_mesh(module.parameters())) is None:
         return original(ddp, module, *args, **kwargs)
-    _, _, *named = inspect.signature(original).bind(ddp, module, *args, **kwargs).arguments.items()
-    options = dict(named)
+    bound = inspect.signature(original).bind(ddp, module, *args, **kwargs)
+    options = dict(list(bound.arguments.items())[2:])  # without `self` and `module`
     for name in _UNSUPPORTED:
         if options.get(name) is not None:
             _refuse(name)
@@ -69,14 +73,15 @@ def init_ddp(
 
 @contextlib.contextmanager
 def _showing_local_shards(module: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
-    """Each parameter gives its place to a plain leaf that shares its memory. Yields them by leaf.
+    """Temporarily replaces each parameter by a plain leaf that shares its memory.
 
-    Quantized weights are left out, since DDP would broadcast them as floats.
+    It yields a map from the leaves to the parameters. Quantized weights are hidden, since DDP would
+    broadcast them as floats.
     """
     holders = holders_of_parameters(module)
     with torch.no_grad():
         shards = {
-            parameter: nn.Parameter(unwrapped(parameter).detach(), parameter.requires_grad)
+            parameter: nn.Parameter(unwrap_dtensor(parameter).detach(), parameter.requires_grad)
             for parameter in holders
             if not isinstance(parameter, QuantizedWeight)
         }
@@ -99,4 +104,4 @@ def _broadcast_codes(ddp: DistributedDataParallel) -> None:
 
 
 def _refuse(option: str) -> NoReturn:
-    raise RuntimeError(f"DistributedDataParallel over a tensor-parallel model has no {option}")
+    raise RuntimeError(f"DDP over a tensor-parallel model does not support {option}")

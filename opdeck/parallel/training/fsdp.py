@@ -26,7 +26,7 @@ def init_parameter_group(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    """`fully_shard` itself cannot be patched: programs import it by name before a model exists."""
+    """Checks a call of `fully_shard`, which programs import by name before it could be patched."""
     mesh = tensor_parallel_mesh(p for module in modules for p in module.parameters())
     if mesh is not None:
         require_replicas("fully_shard", mesh_info.mesh.mesh.flatten().tolist(), mesh)

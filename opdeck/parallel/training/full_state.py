@@ -1,4 +1,4 @@
-"""A tensor-parallel model's tensors and its optimizer's state, whole. Every rank must take part."""
+"""Gathers a model's or an optimizer's state into unsharded tensors. Every rank must take part."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -57,7 +57,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
 
 @contextlib.contextmanager
 def gathering_saved_state(optimizer: Optimizer, *, is_writer: bool) -> Iterator[None]:
-    """Its `state_dict` has whole tensors on the writer. Other ranks only take part."""
+    """Makes `optimizer.state_dict()` gather its tensors. Only the writer keeps them, on the CPU."""
 
     def gather(tensor: Tensor) -> Tensor | None:
         whole = _gather(tensor)

@@ -1,4 +1,8 @@
-"""Hands the gradients of a model's DTensors to DDP's reducer, which knows only their shards."""
+"""Passes the gradients of a model's DTensors to DDP's reducer, which knows only their shards.
+
+The reduction overlaps with the backward pass, except on the CPUs of one host with no communication
+hook. There the buckets go through shared memory once backward has ended, which is faster than gloo.
+"""
 
 import weakref
 from functools import partial
@@ -26,14 +30,14 @@ from opdeck._utils.torch_internals import (
 )
 from opdeck.ops.all_reduce import all_reduce_sum
 from opdeck.ops.all_reduce.channel import channel_of
-from opdeck.parallel.shards.local import unwrapped
+from opdeck.parallel.shards.local import unwrap_dtensor
 
 
 class GradientRelay(Method):
-    """Lends each parameter's gradient to its shard, where the reducer averages it in place.
+    """Makes each parameter's gradient its shard's `.grad`, where the reducer averages it in place.
 
-    It is the wrapper's `forward`, since a hook would miss a direct call of that method. `shards`
-    is by parameter, in the reducer's order.
+    It replaces DDP's `forward`, since a hook would miss a direct call of that method. `shards` maps
+    each parameter to its shard, in the reducer's order.
     """
 
     name = "forward"
@@ -43,7 +47,9 @@ class GradientRelay(Method):
         self._reducer, self._group, self._shards = ddp.reducer, ddp.process_group, shards
         self._numbers = {parameter: number for number, parameter in enumerate(shards)}
         self._device = next(iter(shards.values())).device
-        self._overlaps: bool | None = None  # with backward; the first pass decides
+        self._overlaps: bool | None = (
+            None  # whether reducing overlaps backward; set in the first pass
+        )
         self._is_syncing = False  # false under `no_sync`
         self._reset()
         for parameter in shards:
@@ -56,10 +62,10 @@ class GradientRelay(Method):
                 weakref.finalize(ddp, handle.remove)
 
     def _reset(self) -> None:
-        self._task: int | None = None  # the running backward pass
+        self._task: int | None = None  # the id of the running backward pass
         self._is_reducing = False
-        self._lent: set[Tensor] = set()
-        self._late: set[Tensor] = set()  # those that got more after they were lent
+        self._submitted: set[Tensor] = set()
+        self._late: set[Tensor] = set()  # those whose gradient grew after it was submitted
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         ddp = self.module
@@ -82,8 +88,8 @@ class GradientRelay(Method):
             after_backward(self._end_backward)
 
     def _before_gradient(self, parameter: Tensor, grad: Tensor) -> None:
-        """A reentrant checkpoint runs a pass of its own, which may add to a gradient once more."""
-        if parameter in self._lent and parameter not in self._late:
+        """Separates what a reentrant checkpoint's backward adds to a submitted gradient."""
+        if parameter in self._submitted and parameter not in self._late:
             self._late.add(parameter)
             parameter.grad = None
 
@@ -93,8 +99,8 @@ class GradientRelay(Method):
         self._begin_backward()  # the loss need not come from the model's outputs
         if not self._is_reducing:
             self._begin_reducing()
-        if self._overlaps and backward_task() == self._task and parameter not in self._lent:
-            self._lend(parameter)
+        if self._overlaps and backward_task() == self._task and parameter not in self._submitted:
+            self._submit(parameter)
 
     def _begin_reducing(self) -> None:
         self._is_reducing = True
@@ -109,19 +115,21 @@ class GradientRelay(Method):
         if not self._is_reducing:
             return self._reset()
         for parameter in self._shards:
-            if parameter not in self._lent:
-                self._lend(parameter)
-        after_backward(self._take_back)  # which is after the reducer has stored its means
+            if parameter not in self._submitted:
+                self._submit(parameter)
+        after_backward(self._collect_means)  # this runs after the reducer has stored its means
 
     @torch.no_grad()
-    def _lend(self, parameter: Tensor) -> None:
-        self._lent.add(parameter)
-        self._shards[parameter].grad = None if parameter.grad is None else unwrapped(parameter.grad)
+    def _submit(self, parameter: Tensor) -> None:
+        self._submitted.add(parameter)
+        self._shards[parameter].grad = (
+            None if parameter.grad is None else unwrap_dtensor(parameter.grad)
+        )
         mark_gradient_ready(self._reducer, self._numbers[parameter])
 
     @torch.no_grad()
-    def _take_back(self) -> None:
-        """A parameter that only some replicas used counts as zero in the others."""
+    def _collect_means(self) -> None:
+        """Gives the parameters their averaged gradients. One that no replica used keeps None."""
         late = self._late
         flags = [[p.grad is not None, p in late] for p in self._shards]
         self._reset()
@@ -132,9 +140,9 @@ class GradientRelay(Method):
             assert mean is not None
             if late_users:
                 rest = grad if parameter in late else None
-                rest = torch.zeros_like(mean) if rest is None else unwrapped(rest)
+                rest = torch.zeros_like(mean) if rest is None else unwrap_dtensor(rest)
                 mean += all_reduce_sum(rest / self._group.size(), self._group)
-            if (users or late_users) and (grad is None or unwrapped(grad) is not mean):
+            if (users or late_users) and (grad is None or unwrap_dtensor(grad) is not mean):
                 like = parameter if grad is None else grad
                 parameter.grad = new_dtensor(mean, dtensor_spec(like)) if is_dtensor(like) else mean
 

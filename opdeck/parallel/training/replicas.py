@@ -29,7 +29,7 @@ def require_replicas(wrapper: str, ranks: Iterable[int], mesh: "DeviceMesh") -> 
 
 
 def refuse_wrapper(wrapper: str, model: nn.Module) -> None:
-    """For one that flattens the parameters, or gives all ranks those of one."""
+    """Rejects a wrapper that would flatten the parameters, or broadcast one rank's to all."""
     if tensor_parallel_mesh(model.parameters()) is not None:
         raise ValueError(
             f"{wrapper} would corrupt a tensor-parallel model's shards. Use fully_shard or "

@@ -171,9 +171,9 @@ def test_a_transformers_plan_that_does_not_cover_the_module_is_not_trusted():
     "name, option, message",
     [
         ("t5", "sequence_parallel", "not one stack"),
-        ("bert", "sequence_parallel", "BertLayer does not treat each position alone"),
-        ("t5", "loss_parallel", "computes another"),
-        ("bert", "loss_parallel", "computes another"),
+        ("bert", "sequence_parallel", "BertLayer does not treat positions independently"),
+        ("t5", "loss_parallel", "has a different one"),
+        ("bert", "loss_parallel", "has a different one"),
     ],
 )
 def test_options_that_do_not_fit_the_model(name, option, message):
@@ -217,7 +217,15 @@ def test_a_policy_that_does_not_fit_its_module(changes, message):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"columns": ()}, {"row": "a"}, {"row": ("b",)}, {"head_size": 0}, {"fused": {"a": 3}}],
+    [
+        {"columns": ()},
+        {"row": "a"},
+        {"row": ("b",)},
+        {"head_size": 0},
+        {"fused": {"a": 3}},
+        {"fused": (1, 1, 1)},
+        {"group_size": 4},
+    ],
 )
 def test_a_malformed_policy(changes):
     with pytest.raises((TypeError, ValueError), match=next(iter(changes)).rstrip("s") + "|once"):
@@ -350,7 +358,7 @@ def test_an_embedding_that_is_only_called_is_sharded():
 def test_every_head_has_one_rank_that_also_holds_its_key_head(keys, group, ranks):
     policy = Policy(columns=("q", "k"), row="o", head_size=4, group_size="group")
     region = Region(None, policy, 4, keys * group, keys, {"q": [4 * keys * group], "k": [4 * keys]})
-    shares = region.shares(ranks)
+    shares = region.head_ranges(ranks)
     assert (shares is None) == (keys * group < ranks)
     held = []
     for share in shares or ():
@@ -370,7 +378,7 @@ def test_a_copy_is_still_verified_at_its_first_call(clone):
     def copied(policy):
         model = Unguessable()
         plan = make_plan(model, {Unguessable: policy}, Trace(model), 2)
-        Verifier(model, plan, 2, for_codes=False).attach()
+        Verifier(model, plan, 2, for_quantization=False).attach()
         assert b"opdeck.parallel." not in pickle.dumps(model)  # only public names
         return clone(model)
 

@@ -137,7 +137,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
     assert load_checkpoint(tmp_path / "new", model, optimizer) is None
     steps(model, optimizer, 1)
     path = save_checkpoint(tmp_path, model, optimizer)
-    with pytest.raises(ValueError, match=r"extra holds a .*Path"):
+    with pytest.raises(ValueError, match=r"extra or the optimizer holds a .*Path"):
         save_checkpoint(tmp_path, model, extra={"where": tmp_path})
     with pytest.raises(ValueError, match="optimizer has a parameter that the model has not"):
         save_checkpoint(tmp_path, copy.deepcopy(model), optimizer)
@@ -346,7 +346,7 @@ def plain_shards_as_the_first_release_had_them(name):
     stock, ours = build(name), split(build(name))
     # A model that is about to be quantized is still sharded as then.
     former = copy.deepcopy(stock)
-    shard_model(former, ParallelConfig(tp_size=dist.get_world_size()), for_codes=True)
+    shard_model(former, ParallelConfig(tp_size=dist.get_world_size()), for_quantization=True)
     assert local_shard_ranges(former).keys() == local_shard_ranges(ours).keys()
     ours.load_state_dict(former.state_dict())
     assert_same_parameters(ours, stock, rtol=0, atol=0)

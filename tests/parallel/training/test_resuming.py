@@ -40,6 +40,7 @@ from opdeck.nn import (
 )
 from opdeck.optim import FusedAdamW
 from opdeck.parallel import load_checkpoint, save_checkpoint
+from opdeck.parallel.training.checkpoint import saving
 from opdeck.parallel.training.full_state import full_state_dict
 
 checks = rank_checks.RankChecks(__name__)
@@ -79,6 +80,18 @@ def test_a_missing_file_is_refused(tmp_path, name):
     (save_checkpoint(tmp_path, mixed(0)) / name).unlink()
     with pytest.raises(ValueError, match=f"is damaged.*{name}"):
         load_checkpoint(tmp_path, mixed(1))
+
+
+def test_a_single_save_is_not_taken_for_an_empty_folder(tmp_path):
+    with pytest.raises(ValueError, match="save-1 is a single save"):
+        load_checkpoint(save_checkpoint(tmp_path, mixed(0)), mixed(1))
+
+
+def test_parameters_that_would_share_a_stored_name_are_refused(tmp_path):
+    model = nn.Linear(2, 2)
+    model.module = nn.Linear(2, 2)
+    with pytest.raises(ValueError, match=r"module\.weight and weight would have the same name"):
+        save_checkpoint(tmp_path, model)
 
 
 def test_damage_to_a_checkpoint_of_version_1_is_refused(tmp_path):
@@ -453,6 +466,17 @@ def after_a_kill_at_any_step_a_tensor_parallel_save_opens():
             found.append(int(opened.config.rms_norm_eps == 0.1))
             assert_same_parameters(opened, models[found[-1]], rtol=0, atol=0)
         assert set(found) == {0, 1} and len(list(folder.glob("*.safetensors"))) > 1
+
+
+@checks.on(2)
+def an_error_that_cannot_be_pickled_reaches_every_rank():
+    error = OSError("no space left", lambda: None) if dist.get_rank() else None
+    with (
+        common_folder() as folder,
+        mock.patch.object(saving, "random_states", side_effect=error, return_value={}),
+        pytest.raises((OSError, RuntimeError), match="no space left"),
+    ):
+        save_checkpoint(folder, mixed(0))
 
 
 test_on_ranks = checks.as_test()

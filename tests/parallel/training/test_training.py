@@ -276,7 +276,7 @@ def ddp_reduces_its_buckets_while_backward_runs():
     with ddp.no_sync():
         ddp(ids, labels=ids).loss.backward()
     assert not waiting
-    with pytest.raises(RuntimeError, match="has no join"), ddp.join():
+    with pytest.raises(RuntimeError, match="does not support join"), ddp.join():
         pass
 
 

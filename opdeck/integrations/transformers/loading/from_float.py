@@ -43,7 +43,7 @@ class FromFloat(Loader, ConversionOps):
             raise ValueError("the model has no linear layer left to quantize")
         self._shapes = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
         with torch.device("cpu"):
-            shard_model(model, self._parallel, for_codes=self._is_quantizing)
+            shard_model(model, self._parallel, for_quantization=self._is_quantizing)
         self._shards = local_shard_ranges(model)
         self._expected = Expected(model)
         self._quantizer = Quantizer(model, self._plan)

@@ -27,7 +27,7 @@ class LocalShards:
         if parallel.ranks > 1:
             tie_early(model)
             with torch.device("cpu"):
-                shard_model(model, parallel, for_codes=True)
+                shard_model(model, parallel, for_quantization=True)
         self._ranges = local_shard_ranges(model)
         self.parameter_names = sorted({name.rpartition(".")[2] for name in self._ranges})
 

@@ -68,7 +68,7 @@ class _Transformers(ModelLibrary):
         return candidate_policies(module, row, columns, parameters)
 
     def make_portable(self, meta_copy: nn.Module) -> None:
-        """The other implementations of attention need a device."""
+        """Falls back to eager attention where the configured implementation needs a GPU."""
         configs: dict[int, PreTrainedConfig] = {}
         for part in meta_copy.modules():
             config = vars(part).get("config")  # its own, not that of a module which it wraps

@@ -11,8 +11,8 @@ from itertools import product
 from torch import nn
 
 from opdeck.parallel import Policy
-from opdeck.parallel.planning.modules import UnknownLayout, features, find, joined
-from opdeck.parallel.planning.regions import Region, measure
+from opdeck.parallel.planning.modules import UnknownLayout, features, find, join_path
+from opdeck.parallel.planning.regions import Region, make_region
 
 GROUP_SIZE = "num_key_value_groups"
 _HEAD_SIZE = re.compile(r"(^|_)(head_(dim|size)|dim_per_head|dim_head|d_head|depth|proj_dim)$")
@@ -37,7 +37,7 @@ def candidate_policies(
             fused = {name: ratios for name, ratios in zip(columns, chosen, strict=True) if ratios}
             plain = Policy(columns=columns, row=row, head_size=head_size, fused=fused)
             try:
-                region = measure(module, plain)
+                region = make_region(module, plain)
             except UnknownLayout:
                 continue
             if head_size is None:
@@ -50,7 +50,7 @@ def candidate_policies(
 
 
 def _layouts(width: int, inputs: int) -> list[tuple[int, ...]]:
-    """What a column may be: one projection, several alike, or queries with keys and values."""
+    """The fused layouts of a column: none, equal parts, or queries with keys and values."""
     layouts: list[tuple[int, ...]] = [()]
     if width % inputs == 0 and 1 < width // inputs <= 4:
         layouts.append((1,) * (width // inputs))
@@ -62,10 +62,10 @@ def _layouts(width: int, inputs: int) -> list[tuple[int, ...]]:
 
 
 def _counts(module: nn.Module, layers: list[str]) -> dict[str, int]:
-    """The whole numbers on the modules that lead to those layers."""
+    """The positive integer attributes of those layers' ancestors, by path."""
     owners = {".".join(name.split(".")[:n]) for name in layers for n in range(name.count(".") + 1)}
     return {
-        joined(owner, name): value
+        join_path(owner, name): value
         for owner in sorted(owners)
         for name, value in vars(find(module, owner)).items()
         if type(value) is int and value > 0
@@ -79,7 +79,7 @@ def _head_sizes(counts: dict[str, int], inputs: int) -> list[int]:
 
 
 def _size_choices(counts: dict[str, int], region: Region) -> list[tuple[str, ...]]:
-    """A width may be the model's as well as the heads', so it is tried both ways."""
+    """Choices of `Policy.sizes`. A width might be the hidden size, so try with and without."""
     numbers = (region.heads, region.key_heads)
     heads, widths = [], []
     for path, value in counts.items():

@@ -8,7 +8,7 @@ from torch import nn
 from opdeck.parallel import Policy
 from opdeck.parallel.planning.feed_forward import feed_forward_policy
 from opdeck.parallel.planning.library import Declaration
-from opdeck.parallel.planning.modules import UnknownLayout, find, is_experts, joined
+from opdeck.parallel.planning.modules import UnknownLayout, find, is_experts, join_path
 
 from .candidates import GROUP_SIZE
 
@@ -43,7 +43,7 @@ def _styles(model: nn.Module) -> dict[nn.Module, dict[str, str]]:
             continue
         for path, parent in base.named_modules():
             for name, child in parent.named_children():
-                full = joined(path, name)
+                full = join_path(path, name)
                 style = plan.get(full) or plan.get(re.sub(r"\b\d+\b", "*", full))
                 if style and style not in _IGNORED and not is_experts(child):
                     styles.setdefault(parent, {})[name] = style

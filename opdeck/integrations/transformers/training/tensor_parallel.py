@@ -1,7 +1,7 @@
 """Tells `Trainer` that the ranks of a replica share their batches, and all take part in a save.
 
 Its checkpoints are the ordinary unsharded ones, so they resume on any number of ranks. Each
-function takes the method that it replaces, and leaves other models to it.
+function takes the original method, and only calls that if the model is not tensor-parallel.
 """
 
 from collections.abc import Callable

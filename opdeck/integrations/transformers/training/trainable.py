@@ -20,7 +20,7 @@ _LIBRARIES = ("torch.", "transformers", "opdeck.")  # remote code is in transfor
 def init_trainer(
     original: Callable[..., None], trainer: Trainer, *args: Any, **kwargs: Any
 ) -> None:
-    """Refuses at once where the trainer can only be meant to train."""
+    """Raises early if the trainer has only a training set. Otherwise `train` does the check."""
     original(trainer, *args, **kwargs)
     if not _has_quantized_layers(trainer.model):
         return
@@ -73,19 +73,19 @@ def _trains_outside(model: nn.Module, optimizer: Optimizer) -> bool:
 
 
 def _has_something_to_train(module: nn.Module) -> bool:
-    """An adapter, a layer of a kind that is quantized, or a matrix that the user added."""
+    """Whether it has a trainable adapter, linear layer, token embedding or user-defined matrix."""
     adapters = (getattr(module, name, None) for name in _adapter_names(module))
-    if any(_trains(adapter, least_rank=0) for adapter in adapters):
+    if any(_trains(adapter, min_dims=0) for adapter in adapters):
         return True
     if isinstance(module, (nn.Linear, Conv1D)) or hasattr(module, "has_gate"):  # or experts
         own = module.named_parameters(recurse=False)
         return any(weight.requires_grad and not name.endswith("bias") for name, weight in own)
-    if _trains(_token_embeddings(module), least_rank=2):
+    if _trains(_token_embeddings(module), min_dims=2):
         return True
     if type(module).__module__.startswith(_LIBRARIES):
         return False
     layers = (child for child in module.children() if type(child).__module__.startswith("torch.nn"))
-    return any(_trains(each, least_rank=2, recurse=False) for each in (module, *layers))
+    return any(_trains(each, min_dims=2, recurse=False) for each in (module, *layers))
 
 
 def _adapter_names(module: nn.Module) -> tuple[str, ...]:
@@ -99,8 +99,8 @@ def _token_embeddings(module: nn.Module) -> nn.Module | None:
         return None
 
 
-def _trains(module: object, least_rank: int, recurse: bool = True) -> bool:
+def _trains(module: object, min_dims: int, recurse: bool = True) -> bool:
     if not isinstance(module, nn.Module):
         return False
     weights = module.parameters(recurse)
-    return any(weight.requires_grad and weight.dim() >= least_rank for weight in weights)
+    return any(weight.requires_grad and weight.dim() >= min_dims for weight in weights)

@@ -1,4 +1,4 @@
-"""One module of a trace, run on random values, with stubs in the place of some layers."""
+"""Runs one module of a trace on random values, with stubs in the place of some layers."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from opdeck._utils.module_copies import shallow_copy
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import tree_map_only
-from opdeck.parallel.planning.modules import owner_of
+from opdeck.parallel.planning.modules import memoryless_zeros, owner_of
 
 from .trace import Arguments, Trace
 
-_MOST_VALUES = 1 << 22  # in the parameters that a harness makes up
+_MAX_VALUES = 1 << 22  # in the parameters that a harness makes up
 
 _Tree = TypeVar("_Tree")  # tensors, in any nesting
 
@@ -25,10 +25,10 @@ class Run(NamedTuple):
 
 
 class Harness:
-    """`outputs` has what each stub gives, in whatever form its layer gave it.
+    """Runs copies of one module. `outputs` holds what each stub returns.
 
-    These, `parameters` and the `learned` arguments, which in the model depend on its parameters,
-    are leaves for autograd.
+    The autograd leaves are `outputs`, `parameters`, and `learned`: the arguments that depend on
+    parameters in the real model.
     """
 
     def __init__(self, trace: Trace, module: nn.Module, stubbed: Iterable[str]) -> None:
@@ -41,7 +41,7 @@ class Harness:
         }
         inside = tuple(f"{name}." for name in self.outputs)
         others = {n: p for n, p in module.named_parameters() if not n.startswith(inside)}
-        if sum(parameter.numel() for parameter in others.values()) > _MOST_VALUES:
+        if sum(parameter.numel() for parameter in others.values()) > _MAX_VALUES:
             raise ValueError("it holds too much besides its linear layers")
         self.parameters = {name: _random(parameter) for name, parameter in others.items()}
 
@@ -52,14 +52,15 @@ class Harness:
         arguments: Arguments | None = None,
         prepare: Callable[[nn.Module], object] | None = None,
     ) -> Run:
-        """`outputs` and `attributes`, which may be parameters, take the place of its own."""
+        """Runs a fresh copy. `outputs` and `attributes`, which may be parameters, override."""
         copy = shallow_copy(self._meta_copy)
         inputs: dict[str, list[Tensor]] = {name: [] for name in self.outputs}
         for name, output in {**self.outputs, **(outputs or {})}.items():
             copy.get_submodule(name).forward = partial(_stub, output, inputs[name])
+        zeros = partial(memoryless_zeros, dtype=torch.float32)
         for part in copy.modules():
             part._buffers = tree_map_only(Tensor, _in_float32, part._buffers)
-            part._parameters = tree_map_only(Tensor, _blank, part._parameters)
+            part._parameters = tree_map_only(Tensor, zeros, part._parameters)
         for path, value in {**self.parameters, **(attributes or {})}.items():
             owner, name = owner_of(copy, path)
             table = owner._parameters if name in owner._parameters else vars(owner)
@@ -70,7 +71,7 @@ class Harness:
         return Run(copy.forward(*args, **kwargs), inputs)
 
 
-def depends(results: object, leaves: object) -> bool:
+def depends_on(results: object, leaves: object) -> bool:
     """Whether any tensor in `results` was computed from one in `leaves`."""
     outputs = [tensor.sum() for tensor in tensors_in(results) if tensor.requires_grad]
     inputs = [tensor for tensor in tensors_in(leaves) if tensor.requires_grad]
@@ -115,7 +116,3 @@ def _random(like: Tensor) -> Tensor:
 
 def _in_float32(tensor: Tensor) -> Tensor:
     return tensor.detach().float() if tensor.is_floating_point() else tensor
-
-
-def _blank(parameter: Tensor) -> Tensor:
-    return torch.zeros((), dtype=torch.float32).expand(parameter.shape)

@@ -1,7 +1,8 @@
 """Runs a meta copy of a model on a few token ids, to see how its modules are called.
 
-The copy's parameters are zeros that take no memory, and its large layers only give zeros. They are
-on the CPU, since a model's code may look at values, which the meta device has not.
+The copy's parameters are zeros that take no memory, and its large layers only return zeros. They
+are on the CPU and not the meta device, since a model's code may read values. A second pass, in
+training mode with labels, finds the weights that only the loss reads.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from opdeck._utils.module_copies import shallow_copy
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs, without_subclass_functions
 from opdeck.parallel.planning.library import model_library
-from opdeck.parallel.planning.modules import features, is_experts, is_linear
+from opdeck.parallel.planning.modules import features, is_experts, is_linear, memoryless_zeros
 
 TOKENS = 5
 _HARMLESS = (Tensor.dtype, Tensor.device)
@@ -34,9 +35,10 @@ class Call(NamedTuple):
 
 
 class Trace:
-    """`calls` are in the order in which they ended. If the copy cannot run, there are none.
+    """The calls of each module, and the modules whose parameters other code reads.
 
-    `read` has the modules whose own parameters some other module uses.
+    `calls` is in the order in which the calls returned, and is empty if the copy cannot run. `read`
+    holds the modules of whose parameters another module uses more than the dtype and device.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -57,7 +59,7 @@ class Trace:
             copy.train()(*args, **kwargs)
 
     def _instrument(self, model: nn.Module, copy: nn.Module) -> dict[nn.Module, list[Call]]:
-        """Empties the copy's tensors. What it returns fills as the copy runs."""
+        """Replaces the copy's parameters by zeros, and returns a dict that records its calls."""
         calls: dict[nn.Module, list[Call]] = {}
         running: list[nn.Module] = []
         read = self.read
@@ -93,12 +95,14 @@ class Trace:
             elif is_experts(module):
                 part.forward = lambda hidden_states, *_, **__: hidden_states * 0
             for name, buffer in part._buffers.items():
-                if buffer is not None:
-                    values = _empty(buffer) if buffer.is_meta else buffer.to("cpu", copy=True)
-                    part._buffers[name] = values
+                if buffer is not None and buffer.is_meta:
+                    part._buffers[name] = memoryless_zeros(buffer, buffer.dtype)
+                elif buffer is not None:
+                    part._buffers[name] = buffer.to("cpu", copy=True)
             for name, parameter in part._parameters.items():
                 if parameter is not None:
-                    zeros = _empty(parameter).requires_grad_(parameter.is_floating_point())
+                    zeros = memoryless_zeros(parameter, parameter.dtype)
+                    zeros.requires_grad_(parameter.is_floating_point())
                     watched = part._parameters[name] = zeros.as_subclass(Watched)
                     watched.holder = module
             part.register_forward_pre_hook(lambda *_, module=module: running.append(module))
@@ -108,7 +112,7 @@ class Trace:
 
 @contextlib.contextmanager
 def experiment() -> Iterator[None]:
-    """On the CPU and with gradients, whatever the caller's modes. The generator is put back."""
+    """Runs on the CPU with gradients in any caller's mode, and restores the random state."""
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -127,11 +131,6 @@ def token_arguments(model: nn.Module, *, for_loss: bool = False) -> Arguments:
         options["labels"] = ids
     taken = inspect.signature(model.forward).parameters
     return (ids,), {name: value for name, value in options.items() if name in taken}
-
-
-def _empty(tensor: Tensor) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
 
 
 def _zeros(width: int, x: Tensor) -> Tensor:

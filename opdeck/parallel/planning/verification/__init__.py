@@ -1,1 +1,1 @@
-"""Holds a user's policy to the module's own code, in one process."""
+"""Verifies a user's policy by simulating the ranks in one process."""

@@ -1,4 +1,4 @@
-"""Compares the ranks' simulated passes with the whole module's: the values, then the gradients."""
+"""Compares each rank's simulated pass with the unsharded pass: the values, then the gradients."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from torch.autograd.graph import Node
 
 from opdeck._utils.errors import VerificationError, is_interruption
 from opdeck._utils.tensors import tensors_in
-from opdeck.parallel.planning.modules import UnknownLayout, joined
+from opdeck.parallel.planning.modules import UnknownLayout, join_path
 from opdeck.parallel.planning.regions import Region
 from opdeck.parallel.planning.tracing.trace import Arguments
 
@@ -20,30 +20,32 @@ class WrongPolicy(UnknownLayout, VerificationError):
 
 
 class Comparison:
-    """The whole pass of a simulation, whose module is at `path` in the model."""
+    """Compares with `whole`, the unsharded pass of the module that is at `path` in the model."""
 
     def __init__(self, simulation: Simulation, whole: Pass, path: str) -> None:
         self._simulation, self._whole, self._path = simulation, whole, path
         regions = simulation.regions
-        self.rows = {joined(at, region.policy.row): n for n, (at, region) in enumerate(regions)}
-        self._by_head: set[int] = set()  # the outputs, such as attention's weights
+        self.rows = {join_path(at, region.policy.row): n for n, (at, region) in enumerate(regions)}
+        self._by_head: set[int] = set()  # indices of per-head outputs, such as attention weights
 
-    def shares_agree(
-        self, arguments: Arguments, like: Tensor, ranks: int, *, for_codes: bool
+    def check_values(
+        self, arguments: Arguments, like: Tensor, ranks: int, *, for_quantization: bool
     ) -> None:
         regions = [region for _, region in self._simulation.regions]
-        each = [region.shares(ranks, for_codes=for_codes) or [] for region in regions]
-        for rank, shares in enumerate(zip(*each, strict=True)):
+        each = [
+            region.head_ranges(ranks, for_quantization=for_quantization) or [] for region in regions
+        ]
+        for rank, head_ranges in enumerate(zip(*each, strict=True)):
             try:
-                part = self._simulation.run(arguments, like, shares, ranks)
+                part = self._simulation.run(arguments, like, head_ranges, ranks)
             except Exception as error:
                 if is_interruption(error):
                     raise
-                raise self.wrong("", f"it fails on rank {rank}'s share: {error}") from error
+                raise self.wrong("", f"it fails on rank {rank}'s shard: {error}") from error
             for name in {**self._whole.inputs, **part.inputs}:
                 expected = self._whole.inputs.get(name, [])
                 if (number := self.rows.get(name)) is not None:
-                    start, stop = (edge * regions[number].head_size for edge in shares[number])
+                    start, stop = (edge * regions[number].head_size for edge in head_ranges[number])
                     expected = [x[..., start:stop] for x in expected]
                 if not _are_close(part.inputs.get(name, []), expected):
                     raise self.wrong(name, f"on rank {rank}, {name} would get other values")
@@ -58,7 +60,7 @@ class Comparison:
                 raise self.wrong("", f"on rank {rank}, it would return other values")
 
     def gradients(self) -> tuple[list[str], dict[str, str]]:
-        """The parameters whose gradients need a sum; and by row, a fault that no sum mends."""
+        """The parameters whose gradients need an all-reduce, and each faulty row's error."""
         whole, regions = self._whole, self._simulation.regions
         outputs = [t for n, t in enumerate(tensors_in(whole.output)) if n not in self._by_head]
         others = [calls for name, calls in whole.inputs.items() if name not in self.rows]
@@ -72,10 +74,10 @@ class Comparison:
             if region.is_trusted:
                 continue
             for name in sorted(outside.intersection(_declared(path, region))):
-                faults[row] = f"{name} is also used outside the way to {row}"
+                faults[row] = f"{name} is also used outside the path to {row}"
             for name in sorted(_sources(whole, whole.inputs.get(row, [])) - declared):
                 if name in outside or name not in parameters:
-                    faults[row] = f"{name} reaches {row} past the columns"
+                    faults[row] = f"{name} reaches {row} without passing a column"
                 else:
                     found.add(name)
         return sorted(found), {
@@ -84,22 +86,22 @@ class Comparison:
         }
 
     def wrong(self, name: str, reason: str) -> WrongPolicy:
-        """Blames the user's region that holds the layer of that name, or else the first."""
+        """An error that blames the user's region which holds the layer `name`, or the first."""
         suspects = [pair for pair in self._simulation.regions if not pair[1].is_trusted]
         holders = [pair for pair in suspects if name.startswith(f"{pair[0]}.")]
         path = (holders[-1] if holders else suspects[0])[0]
-        where = joined(self._path, path).rstrip(".") or "the model"
+        where = join_path(self._path, path).rstrip(".") or "the model"
         kinds = dict.fromkeys(type(r.module).__name__ for _, r in holders[-1:] or suspects)
         return WrongPolicy(f"the policy for {' or '.join(kinds)} is wrong, as at {where}: {reason}")
 
 
 def _declared(path: str, region: Region) -> Iterator[str]:
-    """The leaves whose gradients the policy provides for."""
+    """The leaves whose gradients the policy already handles."""
     policy = region.policy
-    yield from (joined(path, name) for name in (*policy.columns, *policy.per_head))
+    yield from (join_path(path, name) for name in (*policy.columns, *policy.per_head))
     for name in policy.shared:
         shared = region.module.get_submodule(name)
-        yield from (key for key, _ in shared.named_parameters(joined(path, name)))
+        yield from (key for key, _ in shared.named_parameters(join_path(path, name)))
 
 
 def _sources(found: Pass, results: list[Tensor]) -> set[str]:

@@ -10,7 +10,7 @@ from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs, disable_dynamo
 from opdeck.parallel.hooks import ParallelHook
 from opdeck.parallel.planning.policy import Policy
-from opdeck.parallel.planning.regions import measure
+from opdeck.parallel.planning.regions import make_region
 from opdeck.parallel.planning.tracing.trace import Arguments, experiment
 
 from .comparison import Comparison, WrongPolicy
@@ -18,10 +18,10 @@ from .simulation import Simulation
 
 
 class FirstCall(ParallelHook, kind="first call"):
-    """Verifies a region on its first arguments, and removes itself. All ranks come to one verdict.
+    """Verifies a region on the arguments of its first call, and then removes itself.
 
-    `whole` is a meta copy of the region's module, from before it was sharded. The hooks of one
-    model share `passed`: the class and row of each region that they verified.
+    `whole` is a meta copy of the region's module from before sharding. The hooks of one model share
+    `passed`, which holds the class and row of each region that they have verified.
     """
 
     is_replayable = False
@@ -31,15 +31,15 @@ class FirstCall(ParallelHook, kind="first call"):
         whole: nn.Module,
         policy: Policy,
         ranks: int,
-        for_codes: bool,
+        for_quantization: bool,
         passed: set[tuple[type, str]],
     ) -> None:
         self._whole, self._policy, self._row = whole, policy, policy.row
-        self._ranks, self._for_codes, self._passed = ranks, for_codes, passed
+        self._ranks, self._for_quantization, self._passed = ranks, for_quantization, passed
         self._skipping: set[str] = set()  # the kinds of call that do not reach the row
 
     def _arguments(self) -> tuple[object, ...]:
-        return self._whole, self._policy, self._ranks, self._for_codes, self._passed
+        return self._whole, self._policy, self._ranks, self._for_quantization, self._passed
 
     @disable_dynamo
     def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
@@ -64,7 +64,7 @@ class FirstCall(ParallelHook, kind="first call"):
         floats = (t for t in tensors_in(arguments) if t.is_floating_point())
         first = next(floats, next(module.parameters()))
         like = torch.empty((), dtype=first.dtype, device=first.device)
-        region = replace(measure(self._whole, self._policy), is_trusted=False)
+        region = replace(make_region(self._whole, self._policy), is_trusted=False)
         simulation = Simulation(self._whole, [region])
         try:
             whole = simulation.run(arguments, like)
@@ -72,14 +72,16 @@ class FirstCall(ParallelHook, kind="first call"):
             if is_interruption(error):
                 raise
             if (type(module), self._row) in self._passed:
-                return True  # an earlier layer has handed it values for this rank's heads
+                return True  # an earlier layer has passed it values for only this rank's heads
             raise WrongPolicy(
-                f"the policy of {type(module).__name__} cannot be verified, since the whole module "
-                f"does not run on its arguments: {error}. If they hold only this rank's heads, "
-                "give the Policy verify=False"
+                f"the policy of {type(module).__name__} cannot be verified, since the unsharded "
+                f"module does not run on its arguments: {error}. If they hold only this rank's "
+                "heads, give the Policy verify=False"
             ) from error
         comparison = Comparison(simulation, whole, "")
-        comparison.shares_agree(arguments, like, self._ranks, for_codes=self._for_codes)
+        comparison.check_values(
+            arguments, like, self._ranks, for_quantization=self._for_quantization
+        )
         unsummed, faults = comparison.gradients()
         for name in unsummed:
             reason = f"{name} acts on every head, and is not in `shared`"
@@ -90,7 +92,7 @@ class FirstCall(ParallelHook, kind="first call"):
 
 
 class NoBackward(ParallelHook, kind="no backward"):
-    """On the row of a region whose outputs are right, and whose gradients would not be."""
+    """A hook that makes backward raise, on the row of a region whose gradients would be wrong."""
 
     backward_only = True
 

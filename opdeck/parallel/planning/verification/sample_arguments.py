@@ -1,4 +1,4 @@
-"""Arguments on which a module may run, for an experiment that has no sample."""
+"""Guesses arguments on which a module can run, so that verification needs no sample."""
 
 import inspect
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from opdeck.parallel.planning.regions import Region
 from opdeck.parallel.planning.tracing.trace import TOKENS, Arguments, token_arguments
 
 _BATCH = 2
-_MOST_GUESSES = 2000
+_MAX_GUESSES = 2000
 
 
 def guesses(module: nn.Module, regions: Sequence[Region]) -> Iterator[Arguments]:
@@ -36,7 +36,7 @@ def guesses(module: nn.Module, regions: Sequence[Region]) -> Iterator[Arguments]
             return
     if own:
         others = [*states, *_companions(own[0].head_size)]
-        for values in islice(product(states, *[others] * (len(required) - 1)), _MOST_GUESSES):
+        for values in islice(product(states, *[others] * (len(required) - 1)), _MAX_GUESSES):
             pairs = list(zip(required, values, strict=True))
             args = tuple(value for p, value in pairs if p.kind is not p.KEYWORD_ONLY)
             yield args, {p.name: value for p, value in pairs if p.kind is p.KEYWORD_ONLY}

@@ -1,6 +1,6 @@
-"""Runs a module's own code in one process: whole, and then as each rank would run it.
+"""Runs a module's own code in one process: unsharded, and then as each rank would run it.
 
-The linear layers only note their inputs and give random values, so no weight is needed and any
+The linear layers only record their inputs and return random values. So no weights are needed, and a
 difference shows at the layer where it arises.
 """
 
@@ -25,7 +25,8 @@ from opdeck.parallel.planning.modules import (
     find,
     is_experts,
     is_linear,
-    joined,
+    join_path,
+    memoryless_zeros,
     output_dim,
     owner_of,
     set_size,
@@ -35,12 +36,12 @@ from opdeck.parallel.planning.tracing.trace import Arguments
 from opdeck.parallel.shards.gathered_weight import ReadOnly, unreadable
 from opdeck.parallel.shards.spec import Range, Ranges, length, take_shard
 
-_MOST_VALUES = 1 << 20  # a larger parameter repeats one random row
+_MAX_VALUES = 1 << 20  # a larger parameter repeats one random row
 
 
 @dataclass
 class Pass:
-    """`leaves` names each tensor that has a gradient: a parameter, an input or a layer's output."""
+    """One run's results. `leaves` names each autograd leaf: a parameter, input or stub output."""
 
     output: object = None
     inputs: dict[str, list[Tensor]] = field(default_factory=dict)  # of each linear layer
@@ -48,7 +49,7 @@ class Pass:
 
 
 class Simulation:
-    """`regions` are those inside the module, by path. It keeps none of the module's weights."""
+    """Runs a meta copy of a module. `regions` pairs each region inside it with its path."""
 
     def __init__(self, module: nn.Module, regions: Iterable[Region]) -> None:
         self.module = meta_copy(module)
@@ -61,9 +62,12 @@ class Simulation:
         ]
 
     def run(
-        self, arguments: Arguments, like: Tensor, shares: Sequence[Range] = (), ranks: int = 1
+        self, arguments: Arguments, like: Tensor, head_ranges: Sequence[Range] = (), ranks: int = 1
     ) -> Pass:
-        """On the device and in the dtype of `like`. `shares` has one for each region, or none."""
+        """Runs on the device and in the dtype of `like`.
+
+        `head_ranges` has one rank's range for each region, or is empty for the unsharded pass.
+        """
         root, found = _independent_copy(self.module), Pass()
         kept: dict[str, Ranges] = {}  # of each column's outputs
         for path, part in root.named_modules():
@@ -72,10 +76,10 @@ class Simulation:
             elif is_experts(part):
                 part.forward = lambda hidden_states, *_, **__: hidden_states
             _fill(part, path, found, like)
-        for (path, region), share in zip(self.regions, shares, strict=False):
-            _shard(root.get_submodule(path), region, share, ranks)
+        for (path, region), head_range in zip(self.regions, head_ranges, strict=False):
+            _shard(root.get_submodule(path), region, head_range, ranks)
             for name in region.policy.columns:
-                kept[joined(path, name)] = region.column_ranges(name, share)
+                kept[join_path(path, name)] = region.column_ranges(name, head_range)
         with _CopyingLeaves(found):
             args, kwargs = copy.deepcopy(arguments)
         torch.default_generator.manual_seed(0)
@@ -86,19 +90,19 @@ class Simulation:
 
 
 def meta_copy(module: nn.Module) -> nn.Module:
-    """Its float parameters are zeros that take no memory."""
+    """A copy whose float parameters are zeros that take no memory."""
     root = _independent_copy(module)
     for part in root.modules():
         for name, parameter in part._parameters.items():
             if type(parameter) is nn.Parameter and parameter.is_floating_point():
-                zeros = torch.zeros((), device="cpu").expand(parameter.shape)
+                zeros = memoryless_zeros(parameter, torch.float32)
                 part._parameters[name] = nn.Parameter(zeros)
     model_library().make_portable(root)
     return root
 
 
 def _independent_copy(module: nn.Module) -> nn.Module:
-    """None of its methods, lists and plain tensors lead back to the original."""
+    """A shallow copy whose methods, containers and plain tensors do not refer to the original."""
     root = shallow_copy(module)
     copies = {id(module.get_submodule(path)): part for path, part in root.named_modules()}
     for part in root.modules():
@@ -116,7 +120,7 @@ def _independent_copy(module: nn.Module) -> nn.Module:
 
 
 def _random(name: str, shape: Sequence[int], like: Tensor) -> Tensor:
-    """The same for that name in every pass."""
+    """A random leaf, which has the same values for the same name in every pass."""
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     values = torch.randn(tuple(shape), generator=generator, dtype=torch.float32, device="cpu")
     return values.to(like).requires_grad_()
@@ -126,10 +130,10 @@ def _fill(part: nn.Module, path: str, found: Pass, like: Tensor) -> None:
     is_stub = has_own_forward(part) and not isinstance(part.forward, MethodType)
     for name, parameter in part._parameters.items():
         if type(parameter) is nn.Parameter and parameter.is_floating_point():
-            is_large = is_stub or parameter.numel() > _MOST_VALUES
+            is_large = is_stub or parameter.numel() > _MAX_VALUES
             shape = parameter.shape[-1:] if is_large else parameter.shape
-            leaf = _random(joined(path, name), shape, like)
-            found.leaves[leaf] = joined(path, name)
+            leaf = _random(join_path(path, name), shape, like)
+            found.leaves[leaf] = join_path(path, name)
             part._parameters[name] = leaf.expand(parameter.shape)  # type: ignore[assignment]
     for name, buffer in part._buffers.items():
         if buffer is not None:
@@ -144,29 +148,31 @@ def _linear_stub(
 ) -> Tensor:
     calls = found.inputs.setdefault(path, [])
     calls.append(x.clone())
-    if not kept and x.shape[-1] != sizes[0]:  # a rank's inputs are compared with these instead
+    if not kept and x.shape[-1] != sizes[0]:  # a rank's pass is checked by comparison instead
         raise ValueError(f"{path} takes {sizes[0]} features, not {x.shape[-1]}")
     leaf = _random(f"{path} {len(calls)}", (*x.shape[:-1], sizes[1]), like)
     found.leaves[leaf] = path
     return take_shard(leaf, -1, kept[path]) if path in kept else leaf.clone()
 
 
-def _shard(module: nn.Module, region: Region, share: Range, ranks: int) -> None:
+def _shard(module: nn.Module, region: Region, head_range: Range, ranks: int) -> None:
     policy = region.policy
-    for name, value in region.local_attributes(share, ranks).items():
+    for name, value in region.local_attributes(head_range, ranks).items():
         owner, attribute = owner_of(module, name)
         if isinstance(owner, nn.Module):  # any other is refused when the model is sharded
             setattr(owner, attribute, value)
     for name in policy.per_head:
         if (table := find(module, name)) is not None:
             owner, attribute = owner_of(module, name)
-            owner._parameters[attribute] = take_shard(table, -1, (share,))
+            owner._parameters[attribute] = take_shard(table, -1, (head_range,))
     for name in region.layer_names:
         layer, is_row = find(module, name), name == policy.row
         if is_row:
-            set_size(layer, 1 - output_dim(layer), (share[1] - share[0]) * region.head_size)
+            set_size(
+                layer, 1 - output_dim(layer), (head_range[1] - head_range[0]) * region.head_size
+            )
         else:
-            set_size(layer, output_dim(layer), length(region.column_ranges(name, share)))
+            set_size(layer, output_dim(layer), length(region.column_ranges(name, head_range)))
         for key, parameter in layer._parameters.items():
             if parameter is not None and not (is_row and key == "bias"):
                 layer._parameters[key] = ReadOnly(parameter, partial(_refuse, f"{name}.{key}"))

@@ -1,7 +1,7 @@
-"""Holds a user's policy to the module's own code, before anything is sharded.
+"""Verifies users' policies before anything is sharded.
 
-Each rank's share must give the values that the whole has there, and every gradient that the ranks
-find in parts must be one that they sum. A policy that fails only the second still serves inference.
+Each rank must compute its part of the unsharded module's values, and every gradient that is partial
+on a rank must be all-reduced. A policy that fails only the second check still allows inference.
 """
 
 from itertools import chain
@@ -22,11 +22,11 @@ from .simulation import Pass, Simulation, meta_copy
 
 
 class Verifier:
-    """It runs the outermost module that it can, since values by head may pass between layers."""
+    """Runs the outermost module that it can, since per-head values may pass between layers."""
 
-    def __init__(self, model: nn.Module, plan: Plan, ranks: int, *, for_codes: bool) -> None:
-        self._plan, self._ranks, self._for_codes = plan, ranks, for_codes
-        self._regions = [r for r in plan.regions if r.policy.verify and r.shares(ranks)]
+    def __init__(self, model: nn.Module, plan: Plan, ranks: int, *, for_quantization: bool) -> None:
+        self._plan, self._ranks, self._for_quantization = plan, ranks, for_quantization
+        self._regions = [r for r in plan.regions if r.policy.verify and r.head_ranges(ranks)]
         self._left = [region for region in self._regions if not region.is_trusted]
         self._arguments: dict[type, Arguments | None] = {}  # None if no guess runs that class
         self._faults: dict[nn.Module, str] = {}  # by row: why its gradients would be wrong
@@ -36,12 +36,15 @@ class Verifier:
                     self._verify(path, module)
             passed: set[tuple[type, str]] = set()
             self._pending = [
-                (r.module, FirstCall(meta_copy(r.module), r.policy, ranks, for_codes, passed))
+                (
+                    r.module,
+                    FirstCall(meta_copy(r.module), r.policy, ranks, for_quantization, passed),
+                )
                 for r in self._left
             ]
 
     def attach(self) -> None:
-        """A module that ran on no guess is verified on the arguments of its first call."""
+        """Adds the hooks that refuse a backward pass, or verify a module at its first call."""
         for module, hook in self._pending:
             module.register_forward_pre_hook(hook, with_kwargs=True)
         for row, message in self._faults.items():
@@ -64,11 +67,13 @@ class Verifier:
         self._arguments[type(module)] = arguments
         comparison = Comparison(simulation, whole, path)
         try:
-            comparison.shares_agree(arguments, like, self._ranks, for_codes=self._for_codes)
+            comparison.check_values(
+                arguments, like, self._ranks, for_quantization=self._for_quantization
+            )
         except WrongPolicy:
             if sum(x.requires_grad for x in tensors_in(arguments)) <= 1:
                 raise
-            # Hidden states in the place of a mask or a scale fit the whole, and no share.
+            # The guess may be at fault: hidden states given for a mask fit only unsharded.
             self._arguments[type(module)] = None
             return
         unsummed, faults = comparison.gradients()

@@ -1,6 +1,8 @@
-"""The folder of checkpoints: each save's numbered folder, its checksums, and its removal.
+"""A checkpoint folder: its numbered saves, their checksums, and the removal of old ones.
 
-A save has its name only once every rank's files are on the disk.
+A save is written as `save-N.partial`, and renamed to `save-N` once every rank's files are on disk.
+A later save deletes only opdeck's own files from it, and never follows a link. Files that are open
+on Windows are left for the save after that.
 """
 
 import contextlib
@@ -11,7 +13,7 @@ from pathlib import Path
 
 from opdeck._utils.files import atomic_write, crc32_of_the_rest, is_link, move, remove, sync_folder
 
-NOTES, METADATA, CHECKSUMS = "opdeck.pt", ".metadata", "checksums.json"
+MANIFEST, METADATA, CHECKSUMS = "opdeck.pt", ".metadata", "checksums.json"
 _FOLDER = re.compile(r"save-([0-9]+)(\.partial)?")
 _OWN_FILE = re.compile(
     r"__\d+_\d+\.distcp|rank-\d+\.bin|\.metadata(\.tmp)?"
@@ -30,10 +32,11 @@ def newest(root: Path) -> Path | None:
 
 def begin(root: Path) -> Path:
     """The folder for the next save. The caller holds the lock."""
-    for left in _folders(root, ".partial"):  # by a save that was killed
+    for left in _folders(root, ".partial"):  # left by a save that was killed
         _remove(left)
     number = max(map(_number, root.glob("save-*")), default=0) + 1
-    (draft := root / f"save-{number}.partial").mkdir()
+    draft = root / f"save-{number}.partial"
+    draft.mkdir()
     return draft
 
 
@@ -41,10 +44,11 @@ def publish(draft: Path, checksums: dict[str, str]) -> Path:
     with atomic_write(draft / CHECKSUMS) as file:
         file.write_text(json.dumps(checksums, indent=2, sort_keys=True), encoding="utf-8")
     sync_folder(draft)
-    move(draft, path := draft.with_suffix(""))
+    path = draft.with_suffix("")
+    move(draft, path)
     sync_folder(path.parent)
     for older in _folders(path.parent, ""):
-        if older != path and (older / NOTES).exists():
+        if older != path and (older / MANIFEST).exists():
             _remove(older)
     return path
 
@@ -58,7 +62,7 @@ def checksums_of(paths: Iterable[Path]) -> dict[str, str]:
 
 
 def verify(path: Path, rank: int, ranks: int) -> None:
-    """Reads this rank's share of the files through."""
+    """Verifies the checksums of this rank's part of the files."""
     stored = json.loads((path / CHECKSUMS).read_bytes())
     for name, checksum in checksums_of(path / n for n in sorted(stored)[rank::ranks]).items():
         if checksum != stored[name]:
@@ -71,7 +75,7 @@ def _number(path: Path) -> int:
 
 
 def _folders(root: Path, suffix: str) -> list[Path]:
-    """The saves whose names end so, from the oldest on."""
+    """The saves whose names have that suffix, oldest first."""
     found = (path for path in root.glob("save-*") if _FOLDER.fullmatch(path.name))
     return sorted((path for path in found if path.suffix == suffix and path.is_dir()), key=_number)
 
@@ -81,11 +85,14 @@ def _own_files(folder: Path) -> list[Path]:
 
 
 def _remove(folder: Path) -> None:
-    """Other files stay, and the folder with them. The notes go last, as they mark it as ours."""
+    """Deletes opdeck's files, and the folder if that empties it.
+
+    The manifest goes last, since it marks the folder as a save.
+    """
     if is_link(folder):  # to another run's checkpoint, from which this one was started
         return
     with contextlib.suppress(PermissionError):  # a file that is in use is left to the next save
-        for path in sorted(_own_files(folder), key=lambda path: path.name == NOTES):
+        for path in sorted(_own_files(folder), key=lambda path: path.name == MANIFEST):
             remove(path)
     with contextlib.suppress(OSError):
         folder.rmdir()

@@ -1,7 +1,13 @@
-"""What a checkpoint holds, and under which names.
+"""The files of a checkpoint, and the names inside them.
 
-Dense tensors are in torch's files, under `model/` and `optimizer/`. Each rank adds a file of
-pickles, and the first one adds the notes.
+.metadata, *.distcp   dense tensors under `model/` and `optimizer/`, in the format of
+                      `torch.distributed.checkpoint`
+rank-N.bin            a rank's quantized shards, rank-local buffers and random state
+opdeck.pt             the `Manifest`: the version, `extra`, settings, and where each shard is
+checksums.json        a CRC-32 of each of the other files
+
+This is version 2. Version 1 lacks quantized weights, tables' settings and the random state, and
+loading it leaves those unchanged.
 """
 
 import contextlib
@@ -20,7 +26,7 @@ from opdeck.quantization.weight import QuantizedWeight
 VERSION = 2
 MODEL_PREFIX, OPTIMIZER_PREFIX = "model/", "optimizer/"
 
-Place = tuple[str, int, int]  # a pickle's file, offset and length
+PickleLocation = tuple[str, int, int]  # a pickle's file, offset and length
 Extra = dict[str, Any]  # the caller's own
 
 
@@ -29,11 +35,11 @@ class StoredWeight(TypedDict):
 
     shape: tuple[int, ...]
     dim: int
-    places: dict[Ranges, Place]
+    places: dict[Ranges, PickleLocation]
 
 
 class Settings(TypedDict):
-    """What a resume needs of some modules, and their state dicts leave out. By module."""
+    """State that a resume needs and the modules' state dicts omit, by module name."""
 
     tables: dict[str, dict[str, Any]]  # the state dicts of their optimizers
     placements: dict[str, tuple[int, ...]]
@@ -41,8 +47,8 @@ class Settings(TypedDict):
 
 
 # An entry that is None was not saved.
-Notes = TypedDict(
-    "Notes",
+Manifest = TypedDict(
+    "Manifest",
     {
         "version": int,
         "extra": Extra,
@@ -50,8 +56,8 @@ Notes = TypedDict(
         "state": dict[str, dict[str, object]],  # its small entries, by parameter
         "settings": Settings | None,
         "quantized": dict[str, StoredWeight] | None,
-        "own": list[Place] | None,  # each rank's own entries and random state
-        "replicas": list[int] | None,  # for each rank, the first of its replica
+        "own": list[PickleLocation] | None,  # each rank's own entries and random state
+        "replicas": list[int] | None,  # for each rank, the lowest rank of its replica
         "common generators": list[str] | None,  # those that all ranks had in one state
     },
     total=False,
@@ -61,12 +67,12 @@ _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|_orig_mod\.|_checkpoint_wrappe
 
 
 def stored_name(name: str) -> str:
-    """Without what DDP, the compiler and activation checkpointing add to it."""
+    """The name without the prefixes that DDP, `torch.compile` and activation checkpointing add."""
     return _WRAPPERS.sub("", name)
 
 
 def modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
-    """A wrapped module takes its wrapper's name."""
+    """The modules by their stored names. A wrapped module replaces its wrapper."""
     return {stored_name(f"{name}.")[:-1]: module for name, module in model.named_modules()}
 
 
@@ -75,7 +81,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def parameter_names(model: nn.Module, optimizer: Optimizer) -> list[str]:
-    """In the optimizer's order."""
+    """The stored names of the optimizer's parameters, in its order."""
     names: dict[Tensor, str] = {each: stored_name(name) for name, each in model.named_parameters()}
     parameters = parameters_of(optimizer)
     if not all(parameter in names for parameter in parameters):
@@ -87,20 +93,29 @@ def parameter_names(model: nn.Module, optimizer: Optimizer) -> list[str]:
 
 
 def unquantized_state(model: nn.Module) -> dict[str, object]:
-    """The state dict without its quantized weights, whose shards are no DTensors."""
+    """The state dict without its quantized weights, whose shards are not DTensors."""
     quantized = {
         stored_name(key)
         for name, parameter in model.named_parameters(remove_duplicate=False)
         if isinstance(parameter, QuantizedWeight)
         for key in (name, *state_keys(name))
     }
-    entries = model.state_dict().items()
-    return {k: v for k, v in entries if stored_name(k).partition("@")[0] not in quantized}
+    entries = model.state_dict()
+    keys: dict[str, str] = {}
+    for key in entries:
+        if (other := keys.setdefault(stored_name(key), key)) != key:
+            raise ValueError(
+                f"{key} and {other} would have the same name in a checkpoint, which drops DDP's "
+                "prefix 'module.': rename that submodule"
+            )
+    return {
+        key: entries[key] for name, key in keys.items() if name.partition("@")[0] not in quantized
+    }
 
 
 @contextlib.contextmanager
 def on_any_number_of_ranks() -> Iterator[None]:
-    """torch warns of a checkpoint that a single process saves or loads."""
+    """Silences torch's warning about saving or loading in a single process."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         yield

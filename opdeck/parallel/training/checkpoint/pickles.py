@@ -16,7 +16,7 @@ from opdeck.parallel.shards.spec import Ranges, join, take_shard
 from opdeck.parallel.shards.state import group_of, quantized_dim, shard_specs_of
 from opdeck.quantization.weight import QuantizedWeight, as_weight
 
-from .format import Place, StoredWeight, stored_name
+from .format import PickleLocation, StoredWeight, stored_name
 
 _SMALLEST_GROUP = 32
 
@@ -32,7 +32,7 @@ class QuantizedShard(NamedTuple):
 
 
 def quantized_shards(model: nn.Module) -> dict[str, QuantizedShard]:
-    """By the parameters' stored names. A tied weight is there once."""
+    """This rank's quantized shards by stored name. A tied weight appears once."""
     shards, group = {}, group_of(model)
     for name, parameter in model.named_parameters():
         if isinstance(weight := local_shard(parameter), QuantizedWeight):
@@ -47,18 +47,19 @@ def quantized_shards(model: nn.Module) -> dict[str, QuantizedShard]:
     return shards
 
 
-def write_pickles(path: Path, values: list[object]) -> list[Place]:
+def write_pickles(path: Path, values: list[object]) -> list[PickleLocation]:
     places = []
     with path.open("wb") as file:
         for value in values:
-            torch.save(value, data := io.BytesIO())
+            data = io.BytesIO()
+            torch.save(value, data)
             places.append((path.name, file.tell(), file.write(data.getbuffer())))
         file.flush()
         os.fsync(file.fileno())
     return places
 
 
-def read_pickle(folder: Path, place: Place) -> Any:
+def read_pickle(folder: Path, place: PickleLocation) -> Any:
     name, offset, length = place
     with (folder / name).open("rb") as file:
         file.seek(offset)
@@ -67,7 +68,7 @@ def read_pickle(folder: Path, place: Place) -> Any:
 
 
 def read_shard(folder: Path, own: QuantizedShard, stored: StoredWeight) -> Tensor:
-    """From the stored shards, which may be those of another number of ranks."""
+    """Builds this rank's shard from the stored ones, which may be for another number of ranks."""
     dim, places = stored["dim"], stored["places"]
     if dim == own.dim and own.ranges in places:
         values = read_pickle(folder, places[own.ranges])

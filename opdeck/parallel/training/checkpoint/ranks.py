@@ -1,9 +1,11 @@
-"""Runs a step of a checkpoint so that one rank's error is raised on all, and none waits."""
+"""Runs a step of saving or loading so that one rank's error is raised on all, and none hangs."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
+
+from opdeck.parallel.agreement.failures import portable_error
 
 _T = TypeVar("_T")
 
@@ -17,30 +19,30 @@ def world_size() -> int:
 
 
 def on_every_rank(function: Callable[[], _T]) -> list[_T]:
-    """Every rank gets all the results, or the first error."""
+    """Calls `function` on every rank, and all-gathers the results."""
     if not dist.is_initialized():
         return [function()]
-    outcome: object
-    try:
-        outcome = function()
-    except Exception as error:
-        outcome = error
     outcomes: list[Any] = [None] * world_size()
-    dist.all_gather_object(outcomes, outcome)
-    for each in (outcome, *outcomes):
-        if isinstance(each, Exception):
-            raise each
+    try:
+        result = function()
+    except Exception as error:
+        dist.all_gather_object(outcomes, portable_error(error))
+        raise
+    dist.all_gather_object(outcomes, result)
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
     return outcomes
 
 
 def on_the_first_rank(function: Callable[[], _T]) -> _T:
-    """Every rank gets its result."""
-    (result,), *_ = on_every_rank(lambda: [function()] if own_rank() == 0 else [])
-    return result
+    """Calls `function` on rank 0, and returns its result on every rank."""
+    results = on_every_rank(lambda: function() if own_rank() == 0 else None)
+    return cast(_T, results[0])
 
 
 def locally_on_every_rank(function: Callable[[], _T]) -> _T:
-    """Each rank keeps its result to itself. Only errors are shared."""
+    """Calls `function` on every rank, and returns this rank's result. Only errors are exchanged."""
     results: list[_T] = []
     on_every_rank(lambda: results.append(function()))
     return results[0]

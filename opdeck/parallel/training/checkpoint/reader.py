@@ -9,7 +9,7 @@ from .folder import METADATA
 
 
 class PortableReader(FileSystemReader):
-    """torch pickles the folder's path with the metadata, in a class that only that system has."""
+    """torch pickles the folder's path in the metadata, and `WindowsPath` loads only on Windows."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)

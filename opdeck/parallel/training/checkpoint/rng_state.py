@@ -20,7 +20,7 @@ _Generator = tuple[Callable[[], object], Callable[[Any], object]]  # its getter 
 
 
 def replica_of(model: nn.Module) -> int:
-    """The first of the ranks that must draw the same numbers as this one."""
+    """The lowest global rank of this rank's replica, whose ranks share their random state."""
     if (group := group_of(model)) is not None:
         return dist.get_global_rank(group.process_group, 0)
     return own_rank()
@@ -37,7 +37,7 @@ def restore_random_states(model: nn.Module, states: States) -> None:
 
 
 def _generators(model: nn.Module) -> dict[str, _Generator]:
-    """A device's goes by its type, as a rank may get another."""
+    """The generators, named without a device index, since a rank may resume on another device."""
     found: dict[str, _Generator] = {
         "python": (random.getstate, random.setstate),
         "cpu": _in_bytes(torch.get_rng_state, torch.set_rng_state),

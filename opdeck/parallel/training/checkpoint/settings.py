@@ -1,4 +1,4 @@
-"""What a resume needs of some modules, and their state dicts leave out."""
+"""State that a resume needs and the state dicts of embedding tables and adapters omit."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,10 +26,10 @@ class MergedAdapters(Protocol):
     """A library's layers that can merge adapters into their weights."""
 
     def merged_into(self, module: nn.Module) -> Sequence[str] | None:
-        """None if it is no such layer."""
+        """The names of the module's merged adapters, or None if it is not an adapter layer."""
 
     def expect_merged(self, module: nn.Module, adapters: Sequence[str]) -> None:
-        """Its weights are about to be replaced by ones that contain these."""
+        """Prepares the module for weights into which these adapters are already merged."""
 
 
 _ADAPTERS: ExtensionPoint[MergedAdapters] = ExtensionPoint("checkpoint")
@@ -40,8 +40,8 @@ def table_optimizers(modules: Modules) -> dict[str, Optimizer]:
     return {name: each.optimizer for name, each in tables.items() if each.optimizer is not None}
 
 
-def stepping_tables(modules: Modules) -> set[str]:
-    """The names of parameters that step themselves, which another optimizer may list or not."""
+def self_updating_parameters(modules: Modules) -> set[str]:
+    """The names of parameters that update themselves. The user's optimizer may list them or not."""
     return {
         name
         for prefix, module in modules.items()
@@ -80,7 +80,7 @@ def restore_settings(stored: Settings, modules: Modules) -> None:
 
 
 def _placements(modules: Modules) -> dict[str, tuple[int, ...]]:
-    """Each rank's state dict has only its own tables, and does not say which they are."""
+    """Each sharded table's rank. A rank's state dict does not say which tables it holds."""
     kind = ShardedTableBatchedEmbedding
     return {name: each.placement for name, each in modules.items() if isinstance(each, kind)}
 
@@ -94,14 +94,14 @@ def _merged_adapters(modules: Modules) -> dict[str, list[str]]:
     }
 
 
-def require_the_same_rules(
+def require_the_same_table_optimizers(
     path: Path, modules: Modules, own: Mapping[str, object], stored: Mapping[str, object]
 ) -> None:
-    """Tables refuse another optimizer's state dict, but only once other modules have changed."""
+    """Checks the tables' optimizers early. Their own check runs after other modules load."""
     for name, module in modules.items():
         key = f"{name}.format".lstrip(".")
         if isinstance(module, _TRAINABLE_TABLES):
             ours, theirs = own[key], stored[key]
             assert isinstance(ours, Tensor) and isinstance(theirs, Tensor)
             if ours.tolist() != theirs.tolist():
-                raise ValueError(f"{path} is of another model: its {key} is of another optimizer")
+                raise ValueError(f"{path} does not match: its {key} is for another optimizer")

@@ -351,7 +351,7 @@ def a_compiled_training_step_compares_losses_and_dropout():
     ours(IDS, labels=IDS).loss.backward()
     with pytest.raises(ValueError, match="input_ids: rank 1 has other values"):
         ours(IDS + rank, labels=IDS)
-    with pytest.raises(ValueError, match="another loss"):
+    with pytest.raises(ValueError, match="different loss"):
         (ours(IDS, labels=IDS).loss * (1 + rank)).backward()
     uneven = split(Attention(heads=3, dropout=0.5), injection_policy={Attention: HEADS})
     with pytest.raises(ValueError, match="different random numbers"):
@@ -405,7 +405,7 @@ def losses_that_differ_by_rounding_are_one_loss():
             teacher, noise = torch.randn(2, 6, VOCABULARY)
             teacher += dist.get_rank() * torch.finfo(dtype).eps / 2 * noise
             F.cross_entropy(ours(IDS).logits[0].float(), teacher.softmax(-1)).backward()
-        with pytest.raises(ValueError, match="another loss"):
+        with pytest.raises(ValueError, match="different loss"):
             F.cross_entropy(ours(IDS).logits[0], IDS[0] + dist.get_rank()).backward()
 
 
@@ -419,7 +419,7 @@ def ranks_that_compute_different_losses_are_refused():
         lambda: ours.model(IDS).last_hidden_state[0, dist.get_rank()].sum(),
         lambda: ours(IDS, output_hidden_states=True).hidden_states[-1][0, dist.get_rank()].sum(),
     ):
-        with pytest.raises(ValueError, match=r"rank 1 .* another loss"):
+        with pytest.raises(ValueError, match=r"rank 1 .* different loss"):
             loss().backward()
     assert all(parameter.grad is None for parameter in ours.parameters())
 
