@@ -32,7 +32,7 @@ if sys.argv[1:] == [os.environ["RANK"]]:
     os.kill(os.getpid(), signal.SIGKILL)
 model(x)
 """
-# A rank's slice, and all its shared memory: nothing has a name in /dev/shm that could stay behind.
+# A rank's shard, and all its shared memory: nothing has a name in /dev/shm that could stay behind.
 REPORT = "15 ['/memfd:opdeck'];"
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")

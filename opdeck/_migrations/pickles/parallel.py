@@ -43,9 +43,9 @@ class Team:
 
 
 class Cut:
-    def __new__(
+    def __new__(  # type: ignore[misc]
         cls, dim: int, size: int, held: RangesByRank, wanted: RangesByRank, _: RangesByRank
-    ) -> ShardSpec:  # type: ignore[misc]
+    ) -> ShardSpec:
         return ShardSpec(dim, size, held, wanted)
 
 
