@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, Protocol, TypeGuard
 
 import torch
 from torch import Tensor
@@ -47,12 +47,28 @@ def are_close(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
     return True
 
 
+class Randn(Protocol):
+    """Returns normally distributed values of the given shape."""
+
+    def __call__(self, *shape: int) -> Tensor: ...
+
+
+def seeded_randn(dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> Randn:
+    """A `randn` with a generator of its own, so that a check leaves the global RNG state alone."""
+    generator = torch.Generator().manual_seed(0)
+
+    def randn(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=dtype, device="cpu").to(device)
+
+    return randn
+
+
 def has_values(tensor: Tensor) -> bool:
     return not tensor.is_meta and not is_fake(tensor)
 
 
 def is_autocasting(tensor: Tensor) -> bool:
-    """Like torch's own, autocast here leaves float64 and integers alone."""
+    """Whether autocast applies to the tensor. As in torch, never to float64 or integers."""
     if not is_any_autocast_enabled() or tensor.dtype not in FLOAT_TYPES:
         return False
     device_type = tensor.device.type
@@ -65,7 +81,7 @@ def _has_autocast(device_type: str) -> bool:
 
 
 def is_seen_false(condition: Tensor) -> bool:
-    """Whether it is false, where looking costs no wait: on the host, outside a trace."""
+    """Whether `condition` is known to be false. Only a CPU tensor outside a trace is read."""
     try:
         if condition.is_cpu:
             assert_async(condition)
@@ -81,17 +97,18 @@ def is_dtensor(tensor: object) -> TypeGuard["DTensor"]:
 
 
 def on_huge_pages(tensor: Tensor, *, is_empty: bool = True) -> Tensor:
-    """Ask Linux for huge pages under a tensor, which spares the TLB. It may say no."""
+    """Asks Linux to back a CPU tensor with huge pages, which spares the TLB, and returns it.
+
+    With `is_empty`, the tensor's contents may be discarded.
+    """
     if sys.platform != "linux":
         return tensor
     if type(tensor) is Tensor and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
         start = tensor.data_ptr() + -tensor.data_ptr() % _HUGE_PAGE
         size = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
         if size > 0:
-            madvise, pages = (
-                ctypes.CDLL(None).madvise,
-                (ctypes.c_void_p(start), ctypes.c_size_t(size)),
-            )
+            madvise = ctypes.CDLL(None).madvise
+            pages = ctypes.c_void_p(start), ctypes.c_size_t(size)
             if is_empty:  # memory that the allocator reuses is on small pages already
                 madvise(*pages, mmap.MADV_DONTNEED)
             madvise(*pages, mmap.MADV_HUGEPAGE)

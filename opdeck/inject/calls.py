@@ -1,7 +1,8 @@
-"""Describes a call of a module by values that can be a cache's key.
+"""Describes a module's call by hashable values, and builds a probe from that description.
 
-A trial is built from the description alone. So its verdict holds for every call that has the same
-one, and code that reads anything else fails the trial.
+A probe is a new instance of the module's class that has only what the description holds. So the
+result of a trial on it holds for every call with the same description, and code that reads anything
+else fails the trial.
 """
 
 import inspect
@@ -21,7 +22,7 @@ _FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType, partial)
 # Every module has these. Accelerate's hooks keep a module's forward as `_old_forward`.
 _NOT_SETTINGS = frozenset(vars(nn.Module())) - {"training"} | {"forward", "_old_forward"}
 _POINTWISE_WIDTH, _LEADING_SIZE = 256, 3
-# In the place of a value that a trial cannot have.
+# Marks a value that the description cannot hold.
 UNKNOWN = ...
 
 _Results = TypeVar("_Results")
@@ -51,7 +52,7 @@ class Call(NamedTuple):
 
     hook: str
     kind: type[nn.Module]
-    forward: Hashable  # the class's, so that a patch makes another call of it
+    forward: Hashable  # the class's, so that patching it changes the key
     attributes: Named
     args: tuple[Hashable, ...]
     kwargs: Named
@@ -104,7 +105,7 @@ def describe(
 
 @lru_cache(1024)
 def names_in_methods(classes: tuple[type, ...], forward: Hashable) -> frozenset[object]:
-    """The names and strings in the classes' code. A new `forward` has them looked up again."""
+    """The names and constants in the classes' code. `forward` is only part of the cache's key."""
     names: set[object] = set()
     for base in set(classes) - set(nn.Module.__mro__):
         for member in vars(base).values():
@@ -122,15 +123,15 @@ def _described(value: object, pointwise: bool = False) -> Hashable:
     is_plain = type(value) in (Tensor, nn.Parameter) and not value.is_nested
     if not is_plain or value.layout is not torch.strided or value.dtype not in FLOAT_TYPES:
         return UNKNOWN
-    if (transposed := is_transposed(value)) is None or value.dim() == 0:
+    if (transposed := has_transposed_heads(value)) is None or value.dim() == 0:
         return UNKNOWN
     width = _POINTWISE_WIDTH if pointwise else value.shape[-1]
     needs_grad = value.requires_grad and torch.is_grad_enabled()
     return TensorSpec(value.dtype, value.dim(), width, transposed, needs_grad)
 
 
-def is_transposed(tensor: Tensor) -> bool | None:
-    """Whether its second and third dimensions are swapped in memory. None for any other order."""
+def has_transposed_heads(tensor: Tensor) -> bool | None:
+    """Whether dimensions 1 and 2 are swapped in memory. None for any other permutation."""
     if tensor.is_contiguous():
         return False
     strides = list(tensor.stride())
@@ -141,38 +142,38 @@ def is_transposed(tensor: Tensor) -> bool | None:
 
 
 class _Unreadable(dict[str, Tensor | None]):
-    """A twin's buffers. To read one fails the trial, even through `getattr` with a default."""
+    """A probe's buffers. Reading one fails the trial, even through `getattr` with a default."""
 
     def __getitem__(self, name: str) -> NoReturn:
         raise LookupError(f"a trial cannot have {name}")
 
 
-def on_twin(
+def call_on_probe(
     code: Callable[..., _Results],
     call: Call,
     make: Callable[[TensorSpec], Tensor],
     tensors: Collection[str] = ("weight",),
 ) -> _Results:
-    """Calls `code` with a module and arguments that fit the description.
+    """Call `code` with a probe and arguments that fit the description. `make` makes each tensor.
 
-    Of the module's tensors, it can read only those named in `tensors`.
+    Of the module's tensors, the probe has only those named in `tensors`.
     """
 
     def made(value: Hashable) -> object:
         return make(value) if isinstance(value, TensorSpec) else value
 
-    twin = object.__new__(call.kind)
-    nn.Module.__init__(twin)
-    del twin.training
+    probe = object.__new__(call.kind)
+    nn.Module.__init__(probe)
+    del probe.training
     named = names_in_methods(call.kind.__mro__, call.forward)
-    twin._buffers = unreadable = _Unreadable()
+    probe._buffers = unreadable = _Unreadable()
     for name, value in call.attributes:
         if isinstance(value, TensorSpec) and name in tensors and not hasattr(call.kind, name):
-            vars(twin)["_parameters"][name] = make(value)
+            vars(probe)["_parameters"][name] = make(value)
         elif value is not UNKNOWN and not isinstance(value, TensorSpec):
-            vars(twin)[name] = value
+            vars(probe)[name] = value
         elif hasattr(call.kind, name) and name in named:
             raise LookupError(f"a trial would read the class's {name}, and not the module's")
         else:
             unreadable[name] = None
-    return code(twin, *map(made, call.args), **{name: made(value) for name, value in call.kwargs})
+    return code(probe, *map(made, call.args), **{name: made(value) for name, value in call.kwargs})

@@ -1,4 +1,8 @@
-"""Swaps the norms that compute what opdeck's do."""
+"""Replaces torch's norms and a library's plain RMS norms with opdeck's classes.
+
+Unlike a fast path, a class also serves training and `torch.compile`. `norm_trials` handles all
+other norms.
+"""
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable
@@ -9,8 +13,9 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from opdeck._utils.errors import is_interruption
-from opdeck._utils.methods import has_own_forward
-from opdeck._utils.module_copies import shallow_copy, structure_key
+from opdeck._utils.objects.methods import has_own_forward
+from opdeck._utils.objects.module_copies import shallow_copy, structure_key
+from opdeck._utils.tensors import seeded_randn
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.nn import LayerNorm, RMSNorm
 from opdeck.nn.libraries import set_class
@@ -40,13 +45,13 @@ class SwappedRMSNorm(RMSNorm):
 
     @property
     def epsilon(self) -> float:
-        """Under the name that the stock class reads, so that a change to it is obeyed."""
+        """Read from the original class's attribute, so that changing that takes effect."""
         return self.__dict__.get("variance_epsilon", self.eps)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         if not (is_compiling() or is_library_function(self.stock_class.forward)):
             return self.stock_class.forward(self, hidden_states)
-        # Without our kernel, no code trains in fewer calls than the module's own.
+        # Without a backward kernel, the module's own code trains fastest.
         device_type = "cpu" if hidden_states.is_cpu else hidden_states.device.type
         if torch.is_grad_enabled() and not has_kernel(NormBuilder, "norm_backward", device_type):
             return self.stock_class.forward(self, hidden_states)
@@ -104,10 +109,7 @@ def _as_rms_norm(module: nn.Module) -> _Settings | None:
     if not isinstance(eps, float):
         return None
     width = len(module.get_parameter("weight"))
-    generator = torch.Generator().manual_seed(0)
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+    random = seeded_randn()
 
     def run(x: Tensor, weight: Tensor) -> Tensor:
         copy = shallow_copy(module)

@@ -1,4 +1,4 @@
-"""Embeds the waiting texts of all clients in padded batches. It is driven as a batcher is."""
+"""Embeds the waiting texts of all clients in padded batches, behind the batcher's interface."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from opdeck.inject.batching.requests import ContextError, Load
-from opdeck.inject.padding import PaddingCheck, Reader, reading
+from opdeck.inject.padding import Consumer, PaddingCheck, consumed_by
 from opdeck.integrations.sentence_transformers.recipe import Recipe
 
-_PASS_TOKENS = 4096  # with the padding; a longer text runs alone
+_MAX_BATCH_TOKENS = 4096  # with the padding; a longer text runs alone
 
 
 class Embedding(NamedTuple):
@@ -26,7 +26,7 @@ class Embedder:
         self.context, self.max_batch = context, max_batch
         self._encoder, self._recipe = encoder, recipe
         self._device = next(encoder.parameters()).device
-        self._reader = Reader(encoder, encoder, self._pooled, PaddingCheck())
+        self._consumer = Consumer(encoder, encoder, self._pooled, PaddingCheck())
         self._tickets = itertools.count()
         self._waiting: dict[int, Sequence[int]] = {}
 
@@ -49,24 +49,24 @@ class Embedder:
         self._waiting.pop(ticket, None)
 
     def load(self) -> Load:
-        return Load(0, len(self._waiting), 0, 0, 0)  # between two passes, nothing is running
+        return Load(0, len(self._waiting), 0, 0, 0)  # nothing runs between two forward passes
 
     def step(self) -> list[Embedding]:
         tickets: list[int] = []
         longest = 0
         for ticket, ids in itertools.islice(self._waiting.items(), self.max_batch):
             longest = max(longest, len(ids))
-            if tickets and longest * (len(tickets) + 1) > _PASS_TOKENS:
+            if tickets and longest * (len(tickets) + 1) > _MAX_BATCH_TOKENS:
                 break
             tickets.append(ticket)
-        return self._answer({ticket: self._waiting.pop(ticket) for ticket in tickets})
+        return self._embed_batch({ticket: self._waiting.pop(ticket) for ticket in tickets})
 
     def embed(self, texts: Sequence[Sequence[int]]) -> Tensor:
         longest = max(map(len, texts))
         # The mask hides the padding, so any token serves.
         ids = torch.tensor([[*text, *[0] * (longest - len(text))] for text in texts])
         mask = torch.arange(longest) < torch.tensor([[len(text)] for text in texts])
-        with reading(self._reader):
+        with consumed_by(self._consumer):
             pooled = self._pooled(self._encoder, ids, mask.long())
         return pooled.cpu()
 
@@ -74,13 +74,16 @@ class Embedder:
         ids, mask = ids.to(self._device), mask.to(self._device)
         return self._recipe.pool(encoder(input_ids=ids, attention_mask=mask)[0], mask)
 
-    def _answer(self, texts: dict[int, Sequence[int]]) -> list[Embedding]:
+    def _embed_batch(self, texts: dict[int, Sequence[int]]) -> list[Embedding]:
         try:
             vectors = self.embed(list(texts.values())).numpy().astype("<f4")
         except Exception as error:
             if len(texts) == 1:
                 return [Embedding(ticket, error=error) for ticket in texts]
-            # One by one, so that only the text at fault fails.
-            return [each for ticket in texts for each in self._answer({ticket: texts[ticket]})]
+            # Retry one by one, so that only the text that causes the error fails.
+            results = []
+            for ticket, ids in texts.items():
+                results += self._embed_batch({ticket: ids})
+            return results
         pairs = zip(texts, vectors, strict=True)
         return [Embedding(ticket, vector.tobytes()) for ticket, vector in pairs]

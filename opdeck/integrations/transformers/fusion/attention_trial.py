@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opdeck._utils.tensors import seeded_randn
+from opdeck.graphs.guards.check import GuardedCheck, Recording
 from opdeck.graphs.guards.trace import is_library_function
-from opdeck.graphs.guards.verdict import Recording, Verdict
 from opdeck.ops.attention import reference
 
 AttentionFunction = Callable[..., tuple[Tensor, Tensor | None]]
@@ -17,7 +18,7 @@ _KEY_SIZE, _VALUE_SIZE, _TOKENS = 8, 6, 3
 
 
 class Call(NamedTuple):
-    """A kind of call. Of its options it has the names, with each value that is None or a bool."""
+    """The key of a trial. It has the options' names, and their values only if None or a bool."""
 
     function: AttentionFunction
     is_eager: bool
@@ -36,7 +37,7 @@ class Call(NamedTuple):
         return cls(function, is_eager, is_grouped, tuple(described))
 
 
-_verdicts: dict[Call, Verdict] = {}
+_verdicts: dict[Call, GuardedCheck] = {}
 
 
 def computes_attention(call: Call) -> bool:
@@ -45,7 +46,7 @@ def computes_attention(call: Call) -> bool:
         return False
     verdict = _verdicts.get(call)
     if verdict is None or not verdict.guard.holds():
-        verdict = _verdicts[call] = Verdict(partial(_agrees, call))
+        verdict = _verdicts[call] = GuardedCheck(partial(_agrees, call))
     return verdict.passed
 
 
@@ -62,7 +63,7 @@ class _Unread:
 
 
 class _Module:
-    """All that a function may know of its module. Even `hasattr` fails for anything else."""
+    """The module that a trial passes. Reading any other attribute fails it, even by `hasattr`."""
 
     training, is_causal, head_dim = False, True, _KEY_SIZE
 
@@ -74,11 +75,7 @@ class _Module:
 
 
 def _agrees(call: Call, recording: Recording) -> bool:
-    generator = torch.Generator().manual_seed(0)
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
-
+    random = seeded_randn(torch.float64)
     heads, groups = 4, 2 if call.is_grouped else 1
     key, value = (random(1, heads // groups, _TOKENS, size) for size in (_KEY_SIZE, _VALUE_SIZE))
     # Only "sdpa" is causal without a mask. The large queries would show a clamp.

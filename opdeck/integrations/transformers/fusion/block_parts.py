@@ -1,4 +1,4 @@
-"""The modules and tensors of a block, as its program is given them."""
+"""Collects the submodules and tensors of a block, which are the inputs of its fused program."""
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping
@@ -9,7 +9,7 @@ from types import MethodType
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from opdeck._utils.methods import Method, own_method
+from opdeck._utils.objects.methods import Method, own_method
 from opdeck.graphs.guards.trace import is_own_name
 from opdeck.integrations.transformers.obstacles import has_active_hooks
 from opdeck.integrations.transformers.position_attributes import extension as position_attributes
@@ -24,37 +24,41 @@ from .attention import AttentionConfig
 
 PLAIN_DATA = (type(None), bool, int, float, str)
 _OWN_TYPES = (Tensor, nn.Parameter, QuantizedWeight)
-_OF_EVERY_MODULE = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "forward"}
+_BASE_MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "forward"}
 
 
 class Parts:
-    """A block's descendants. It does not refer to the block, which owns it.
+    """A block's descendants. It holds no reference to the block, which owns it.
 
-    A program leaves out the calls of all but the `called` ones: linear layers with a hook, an
-    adapter or a float weight. It can call those only for the block's own result.
+    A program inlines all of them but the `called` ones: linear layers with a hook, an adapter or a
+    float weight. It can call those only as the block's last step.
     """
 
     def __init__(self, block: nn.Module) -> None:
         self.modules: list[nn.Module] = []
         self.called: set[nn.Module] = set()
         self._collected: list[Callable[[], bool]] = []
-        self._tables: list[tuple[Mapping[str, Tensor | None], bool]] = []  # and if a layer's
+        # With whether each belongs to a linear layer.
+        self._tables: list[tuple[Mapping[str, Tensor | None], bool]] = []
         self._settings: list[tuple[Mapping[str, object], list[object]]] = []
-        self.can_be_left_out = self._add(block)
+        self.is_fusable = self._add(block)
 
     def _add(self, module: nn.Module) -> bool:
         is_layer = isinstance(module, nn.Linear)
         self._tables += (module._parameters, is_layer), (module._buffers, False)
-        if type(config := vars(module).get("config")) is AttentionConfig:  # a guard stops at it
+        # A guard does not look inside it.
+        if type(config := vars(module).get("config")) is AttentionConfig:
             self._settings.append((settings := vars(config.config), list(settings.values())))
         for child in module._modules.values():
             if child is None:
                 continue
             self.modules.append(child)
-            is_silent = _is_silent(child)
-            if isinstance(base_layer(child), nn.Linear) and not (is_silent and is_quantized(child)):
+            runs_only_forward = _runs_only_forward(child)
+            if isinstance(base_layer(child), nn.Linear) and not (
+                runs_only_forward and is_quantized(child)
+            ):
                 self.called.add(child)
-            elif is_silent and self._add(child):
+            elif runs_only_forward and self._add(child):
                 self._collected += map(_collection_test, child._forward_hooks.values())
             else:
                 return False
@@ -62,7 +66,7 @@ class Parts:
 
     def is_same(self, other: "Parts") -> bool:
         ours, theirs = (
-            (each.modules, each.called, len(each._collected), each.can_be_left_out)
+            (each.modules, each.called, len(each._collected), each.is_fusable)
             for each in (self, other)
         )
         return ours == theirs
@@ -78,7 +82,7 @@ class Parts:
         return any(is_collected() for is_collected in self._collected)
 
     def tensors(self) -> tuple[list[Tensor], Hashable] | None:
-        """The parameters' memory now, and what a program assumes of it. None if none can."""
+        """The tensors that a program reads, and a key of their formats. None if it cannot."""
         found: list[Tensor] = []
         forms: list[object] = []
         for table, is_layer in self._tables:
@@ -101,18 +105,17 @@ class Parts:
         return found, tuple(forms)
 
     def structure(self, block: nn.Module) -> Hashable:
-        """Equal for blocks whose code can tell them apart only by their tensors and positions."""
+        """A key that is equal for blocks which differ only in their tensors and layer index."""
         described = [_module(block, is_block=True)]
         for module in self.modules:
             described.append(type(module) if module in self.called else _module(module))
         return tuple(described)
 
 
-def _is_silent(module: nn.Module) -> bool:
-    """Whether a call of it runs only its `forward`, and a copy's would call the copy's children."""
-    if has_active_hooks(module) or not all(
-        map(is_backward_only, module._forward_pre_hooks.values())
-    ):
+def _runs_only_forward(module: nn.Module) -> bool:
+    """Whether a call runs no hook or compiled code, and a copy would call its own children."""
+    pre_hooks = module._forward_pre_hooks.values()
+    if has_active_hooks(module) or not all(map(is_backward_only, pre_hooks)):
         return False
     forward = own_method(module, "forward")
     is_copied = forward is None or isinstance(forward, Method) or not module._modules
@@ -134,7 +137,7 @@ def _module(module: nn.Module, *owners: nn.Module, is_block: bool = False) -> ob
     attributes = [
         (name, value is None if name in position_attributes else described(value))
         for name, value in vars(module).items()
-        if name not in _OF_EVERY_MODULE
+        if name not in _BASE_MODULE_ATTRIBUTES
     ]
     forward = None if is_block else own_method(module, "forward")
     children = tuple((name, child is None) for name, child in module._modules.items())
@@ -142,7 +145,7 @@ def _module(module: nn.Module, *owners: nn.Module, is_block: bool = False) -> ob
 
 
 def _described(owners: tuple[nn.Module, ...], value: object) -> object:
-    """Whoever keeps a description keeps the value too, in a guard. So an id stays its own."""
+    """A hashable description. An `id` in it is never reused, as a guard keeps the value alive."""
     if type(value) in PLAIN_DATA:
         return repr(value)
     described = partial(_described, owners)

@@ -16,7 +16,7 @@ from transformers import (
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
-from opdeck._utils.methods import WrappingMethod
+from opdeck._utils.objects.methods import WrappingMethod
 from opdeck.graphs.cache import Graphs
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.inject.decode.decoder import Decoder
@@ -29,8 +29,8 @@ from .assisted import HELPERS, decode_assisted
 from .beams import search_beams
 from .cache_dtype import apply_cache_dtype, take_cache_dtype
 from .call import Call, Result
-from .kv_cache.narrow import refusal
-from .loop import decode, generating_arithmetic, reaches_the_loop
+from .kv_cache.low_precision import cache_dtype_error
+from .loop import decode, mode_for_generate, reaches_the_loop
 from .requests import parameters_of
 
 # Arguments of `generate` that only transformers' own loops take.
@@ -40,18 +40,20 @@ _MODES = ("greedy_search", "sample", "assisted_generation", *_BEAM_MODES)
 
 
 class Generate(GraphedMethod[Decoder]):
+    """An injected model's `generate`. It takes transformers' arguments, and `kv_cache_dtype`."""
+
     name = "generate"
 
     def __init__(self, module: PreTrainedModel) -> None:
         super().__init__(module, graph_obstacle)
 
     def applies(self) -> bool:
-        """Not where the model's own `generate` may only call that of a part, which has ours."""
+        """False if the model's own `generate` may only call a submodule's, which is replaced."""
         model, *parts = self.module.modules()
         return reaches_the_loop(type(model)) or not any(hasattr(p, self.name) for p in parts)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with generating_arithmetic(self.module)():
+        with mode_for_generate(self.module)():
             return self._generate(args, kwargs)
 
     def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -62,10 +64,10 @@ class Generate(GraphedMethod[Decoder]):
         cache_dtype = take_cache_dtype(model, _given_config(args, kwargs), kwargs)
         if reason := _stock_reason(model, args, kwargs):
             if cache_dtype is not None:
-                raise refusal(reason)
+                raise cache_dtype_error(reason)
             try:
                 return type(model).generate(model, *args, **kwargs)
-            finally:  # only now, since that may have made calls of its own
+            finally:  # afterwards, since that may have made calls of its own
                 self.graphs.path = f"transformers' loop, for {reason}"
         if kwargs.get("stop_strings"):  # a custom loop is given no tokenizer
             kwargs |= _as_criterion(kwargs["stop_strings"], kwargs)
@@ -105,7 +107,7 @@ def _given_config(args: tuple[Any, ...], kwargs: dict[str, Any]) -> GenerationCo
 def _stock_reason(
     model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> str | None:
-    """What only transformers' own loops honour, or report as an error."""
+    """The argument or setting that only transformers' own loops honour or reject, or None."""
     for name in _STOCK_ARGUMENTS:
         if kwargs.get(name) not in (None, False):
             return name
@@ -143,7 +145,7 @@ def stock_model_reason(model: PreTrainedModel) -> str | None:
 def _mode_reason(
     model: PreTrainedModel, settings: GenerationConfig, kwargs: dict[str, Any]
 ) -> str | None:
-    """`generate` shows its checks none of these arguments if it is given a custom loop."""
+    """Checks the kind of search here, since `generate` skips that if it is given a custom loop."""
     given = {n: kwargs[n] for n in (*HELPERS, "streamer") if kwargs.get(n) is not None}
     mode = settings.get_generation_mode(given.get("assistant_model"))
     if mode.value not in _MODES:

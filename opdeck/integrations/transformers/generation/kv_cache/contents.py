@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig
 from transformers import cache_utils as stock
 
 from .layers import has_stock_update
-from .narrow import NarrowCache
+from .low_precision import LowPrecisionCache
 from .tree import Path, is_object, name_of, walk
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, type, PreTrainedConfig)
@@ -25,6 +25,8 @@ _GROWING = (*_KEYS_AND_VALUES, "cumulative_length")
 
 
 class Contents(NamedTuple):
+    """A cache's parts, by their paths in its tree."""
+
     layers: dict[Path, stock.DynamicLayer]  # those that hold the tokens so far
     memory: dict[Path, Tensor]  # the keys and values of an encoder's output
     fixed: dict[Path, Tensor]
@@ -59,7 +61,7 @@ def _has_tokens(layer: object) -> TypeGuard[stock.DynamicLayer]:
     return isinstance(layer, stock.DynamicLayer) and layer.get_seq_length() > 0
 
 
-def halves(cache: stock.Cache) -> tuple[stock.Cache, stock.Cache | None]:
+def split_cache(cache: stock.Cache) -> tuple[stock.Cache, stock.Cache | None]:
     """The caches of self-attention and of cross-attention, or None for the second."""
     if isinstance(cache, stock.EncoderDecoderCache):
         return cache.self_attention_cache, cache.cross_attention_cache
@@ -68,7 +70,7 @@ def halves(cache: stock.Cache) -> tuple[stock.Cache, stock.Cache | None]:
 
 def length_of(cache: object) -> int | None:
     """How many tokens it has seen, or None if it does not count them."""
-    layers = getattr(halves(cache)[0], "layers", ())
+    layers = getattr(split_cache(cache)[0], "layers", ())
     for layer in layers:
         if _has_tokens(layer):
             return int(layer.get_seq_length())
@@ -78,7 +80,7 @@ def length_of(cache: object) -> int | None:
 
 def keeps_each_token(cache: object) -> bool:
     """Whether it has keys and values, and not only state of one size."""
-    return any(map(_has_tokens, getattr(halves(cache)[0], "layers", ())))
+    return any(map(_has_tokens, getattr(split_cache(cache)[0], "layers", ())))
 
 
 def window_of(layer: stock.DynamicLayer) -> int | None:
@@ -87,7 +89,7 @@ def window_of(layer: stock.DynamicLayer) -> int | None:
 
 
 def is_shared_by_rows(tensor: Tensor) -> bool:
-    """As an encoder's keys are by the beams of one input."""
+    """Whether all rows are views of one, as an encoder's keys are for the beams of one input."""
     return len(tensor) > 1 and tensor.stride(0) == 0
 
 
@@ -107,7 +109,7 @@ def layout(cache: object) -> Hashable:
 
 
 def cache_obstacle(cache: object, most_tokens: int = 1) -> str | None:
-    """Why a `KVCache` cannot hold it. With `most_tokens` above 1 it must also be cut back."""
+    """Why a `KVCache` cannot hold it. With `most_tokens` above 1, it must allow cropping too."""
     if cache is None:
         return "it keeps no cache"
     unfit = f"its cache is a {type(cache).__name__} that a graph cannot hold"
@@ -125,13 +127,13 @@ def cache_obstacle(cache: object, most_tokens: int = 1) -> str | None:
     if not (found.layers or found.fixed):
         return "its cache is empty"
     if found.fixed and most_tokens > 1:
-        return f"its cache's {name_of(next(iter(found.fixed)))} cannot be cut back"
+        return f"its cache's {name_of(next(iter(found.fixed)))} cannot be cropped"
     return None
 
 
 def _is_understood(node: object) -> bool:
-    """Other code may do anything."""
-    is_known = type(node) is NarrowCache or type(node).__module__.startswith("transformers.")
+    """Whether it is one of transformers' classes that keep their tokens in the usual way."""
+    is_known = type(node) is LowPrecisionCache or type(node).__module__.startswith("transformers.")
     if not is_known or getattr(node, "offloading", False):
         return False
     return not isinstance(node, stock.CacheLayerMixin) or has_stock_update(node)

@@ -1,19 +1,18 @@
-"""Stands in for one function of a modeling file, in the calls for which that is shown right."""
+"""Replaces one function of a modeling file, in the calls for which a trial shows that it may."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from types import FunctionType, SimpleNamespace
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.functions import rebuilt
-from opdeck._utils.tensors import are_close, tensors_in
+from opdeck._utils.objects.functions import rebuilt
+from opdeck._utils.tensors import Randn, are_close, seeded_randn, tensors_in
 from opdeck._utils.torch_internals import tree_map_only
-from opdeck.graphs.guards.verdict import Recording, Verdict
+from opdeck.graphs.guards.check import GuardedCheck, Recording
 from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.selection.dispatch import has_kernel
 
@@ -23,32 +22,30 @@ _PLAIN_TENSORS = (Tensor, nn.Parameter)
 _SILENT = SimpleNamespace(warning_once=lambda *_: None)
 
 
-class Random(Protocol):
-    """Makes normal fp32 values on the device of a trial."""
-
-    def __call__(self, *shape: int) -> Tensor: ...
-
-
 @dataclass(frozen=True)
 class Substitute:
-    """`function` computes what the modeling files' function of that `name` does, on `operator`.
+    """An implementation, on one of opdeck's operators, of a function that modeling files define.
 
-    It gets by keyword those of the arguments that it names. For a call that it cannot take, it
-    changes nothing and gives None. `trials` yields calls on which the two must agree, in their
-    results and in what they write. Their results' strides may differ. With `narrows_result`, the
-    first result has the dtype of `hidden_states`, as it has from the model's own GPU kernel.
+    Attributes:
+        name: The function's name in the modeling files.
+        function: It is passed, by keyword, those arguments that its signature names. For a call
+            that it cannot take, it changes nothing and returns None.
+        trials: Yields calls on which the two functions must agree, in their results and in what
+            they write. The results' strides may differ.
+        narrows_result: The first result has the dtype of `hidden_states`, as it has from the
+            model's own GPU kernel.
     """
 
     name: str
     function: Callable[..., object | None]
     builder: type[OpBuilder]
     operator: Operator
-    trials: Callable[[Random], Iterable[Arguments]]
+    trials: Callable[[Randn], Iterable[Arguments]]
     narrows_result: bool = False
 
 
 class CheckedSubstitute:
-    """A substitute for one modeling file's function, which takes that function's calls."""
+    """A substitute that is bound to one modeling file's function, and checked against it."""
 
     def __init__(self, substitute: Substitute, stock: FunctionType) -> None:
         self._substitute, self._stock = substitute, stock
@@ -58,21 +55,21 @@ class CheckedSubstitute:
         self._defaults = {p.name: p.default for p in declared if p.default is not p.empty}
         wanted = inspect.signature(substitute.function).parameters
         self._taken = {each.name for each in declared if each.name in wanted}
-        self._verdicts: dict[str, tuple[Verdict, set[object]]] = {}  # by device type
+        self._verdicts: dict[str, tuple[GuardedCheck, set[object]]] = {}  # by device type
 
     def __call__(self, *args: object, **kwargs: object) -> object | None:
-        """None where the model's own function must run."""
+        """Return the results, or None if the model's own function must run."""
         arguments = dict(zip(self._positions, args, strict=False), **kwargs)
         device = _device_of(tensors_in(arguments))
         if device is None or len(arguments) != len(args) + len(kwargs):
             return None
         if not has_kernel(self._substitute.builder, self._substitute.operator.name, device.type):
             return None
-        verdict, words = self._verdict_for(device)
+        verdict, names_read = self._verdict_for(device)
         if not verdict.passed:
             return None
         for name, value in arguments.items():
-            if name in self._taken or name not in words:
+            if name in self._taken or name not in names_read:
                 continue
             if isinstance(value, Tensor) or value != self._defaults.get(name):
                 return None  # such as the bounds of packed sequences
@@ -84,29 +81,23 @@ class CheckedSubstitute:
             **{name: given[name] for name in self._taken & given.keys()}
         )
 
-    def _verdict_for(self, device: torch.device) -> tuple[Verdict, set[object]]:
-        """It comes with the words of the code that ran, which can read no other option."""
+    def _verdict_for(self, device: torch.device) -> tuple[GuardedCheck, set[object]]:
+        """The trial's verdict, and the names in the code that ran. It can read no other option."""
         known = self._verdicts.get(device.type)
         if known is None or not known[0].guard.holds():
-            verdict = Verdict(lambda recording: self._agrees(device, recording))
-            words: set[object] = set()
+            verdict = GuardedCheck(lambda recording: self._agrees(device, recording))
+            names_read: set[object] = set()
             for code in verdict.guard.trace.code:
-                words.update(code.co_varnames, code.co_cellvars, code.co_consts)
-            known = self._verdicts[device.type] = verdict, words
+                names_read.update(code.co_varnames, code.co_cellvars, code.co_consts)
+            known = self._verdicts[device.type] = verdict, names_read
         return known
 
     def _agrees(self, device: torch.device, recording: Recording) -> bool:
-        """Where another package has a kernel for this device, that runs here, and is foreign."""
-        generator = torch.Generator().manual_seed(0)
-
-        def random(*shape: int) -> Tensor:
-            values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-            return values.to(device)
-
+        """Run the trials. They fail if another package's kernel serves this device."""
         stock = self._stock
         if hasattr(stock, "__wrapped__"):  # transformers' wrapper would log that it is slow
             stock = rebuilt(stock, {"logger": _SILENT})
-        for ours in self._substitute.trials(random):
+        for ours in self._substitute.trials(seeded_randn(device=device)):
             theirs = tree_map_only(Tensor, torch.clone, dict(ours))
             with recording():
                 expected = stock(**theirs)
@@ -137,9 +128,9 @@ def _device_of(tensors: list[Tensor]) -> torch.device | None:
 
 
 def _narrowed(results: Tensor | tuple[Tensor, ...], dtype: torch.dtype) -> object:
-    return (
-        results.to(dtype) if isinstance(results, Tensor) else (results[0].to(dtype), *results[1:])
-    )
+    if isinstance(results, Tensor):
+        return results.to(dtype)
+    return results[0].to(dtype), *results[1:]
 
 
 def _structure(results: object) -> object:
