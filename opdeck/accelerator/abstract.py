@@ -59,7 +59,9 @@ class Accelerator(MemoryMembers, RandomMembers, StreamMembers):
             that resembles no installed op is ignored, so you can serve optional ops.
         weight_packing: The layout that a quantized weight takes on the device: "tiles", "planes"
             or "rows". By default it is "tiles" with "cpp" or your own `linear` kernel, "planes"
-            with "triton", and "rows" where no kernel multiplies either.
+            with "triton", and "rows" where no kernel multiplies either. If that kernel lacks the
+            compact operators, a compact weight is widened to int4 or int8 in this layout, as
+            `opdeck/quantization/packings/fallbacks.py` describes.
         traits: The `DeviceTraits`. By default they are those of the parent class, or of opdeck's
             own backend, for the same `device_type`, and otherwise `DeviceTraits()`.
         visibility_variables: The environment variables that restrict a process to some devices.

@@ -1,6 +1,7 @@
 """The tuner, on a clock that each configuration winds by its own cost."""
 
 import json
+import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -330,3 +331,16 @@ def test_a_trial_on_a_second_simulated_device_beside_a_side_stream(tmp_path):
         assert "aten::scaled_dot_product_attention" in {event.name for event in profile.events()}
     """
     run_python(code, DS_ACCELERATOR="sim", OPDECK_CACHE_DIR=tmp_path, OPDECK_TUNING=None)
+
+
+def test_the_docstrings_example_runs_its_default_on_a_cpu():
+    blocks = []
+
+    def launch(block, x, y, alpha):
+        blocks.append(block)
+        return x + alpha * y
+
+    names = {"launch": launch, "_operator": None}
+    exec(textwrap.dedent(Tuner.__doc__.partition("::\n")[2]), names)
+    x, y, alpha = names["example"](5, torch.Generator())
+    assert torch.equal(names["scaled_add"](x, y, alpha), x + alpha * y) and blocks == [256]

@@ -1,5 +1,9 @@
 """What the ops' Triton kernels share: tile sizes, launches, and loads and stores as fp32.
 
+Every kernel runs on its tensors' device and that device's current stream, uses 64-bit offsets, and
+is not launched for empty input. Triton makes an access 16 bytes wide if the address is a multiple
+of 16 bytes, and the width and the row stride are multiples of 16 values.
+
 Triton reads a kernel's annotations as its own types, so only `tl.constexpr` stands in them.
 """
 # mypy: allow-untyped-defs, allow-incomplete-defs

@@ -1,6 +1,7 @@
 """A compact matrix for a device that has no kernel for it, in codes that others can multiply.
 
-Its codes become int4 with offsets, or int8. Beside them it keeps its numbers as they were stored:
+Its codes become int4 with offsets, or int8: quantization/packings/fallbacks.py says which. Beside
+them it keeps its numbers as they were stored:
 
 - `grid` is `[rows, groups, 1 or 2]`: each scale, and then any offset, or zero point less 128.
   Multiples are int8, and so is a power, as its exponent.

@@ -3,6 +3,18 @@
 The codes are widened into a packing that the device does read, the container, as in "signed,
 float16 as tiles". The parts are the container's, then the `scales` and `units` that give the
 original bytes back (see ops/linear/widened.py), then any `order` or `divisor`.
+
+This happens unless the kernel for the device's own packing also has `compact_device_linear`, or
+`compact_linear` on the CPU. A backend's kernels for tiles or planes then get these weights:
+
+- 4-bit codes become int4 with fp32 scales and offsets. The exceptions are a table's codes, and
+  signed codes with fp32 scales.
+- Those two, and all wider codes without offsets, become int8.
+- Codes of 5 to 8 bits with offsets or zero points become an int4 matrix of twice the width: the low
+  four bits of every code, and then the high bits. The input is concatenated with itself.
+
+Tiles pad a group of 16 values to 32. Planes cannot hold such groups, so that matrix is "prepared"
+for torch's own operators, as every compact matrix is on a device whose packing is "rows".
 """
 
 from collections.abc import Callable

@@ -35,12 +35,41 @@ class Tuner(Generic[Shapes]):
     algorithms, and for shapes that are first met during a graph capture or a trace. In a process
     group, all ranks use the choice of the first that meets the shapes.
 
+    Only the device's time counts, with a cold cache, and a function must be 3% faster than an
+    earlier one to replace it. If none passes the check, the reference runs, with a warning. If the
+    timing run fails, as for lack of memory, the process warns and keeps the default. It also keeps
+    the default once it has timed 256 classes for the operator. On a CPU, as in Triton's
+    interpreter, nothing is timed.
+
     Args:
         operator: The `Operator` that the functions compute.
         configurations: `configurations(shapes)` returns the functions by name, the default first.
             `shapes` is a class of shapes: any hashable value whose `repr` is the same in every
             process.
         example: `example(shapes, generator)` returns the arguments to time them on, as CPU tensors.
+
+    Create the tuner once, in the op's kernel module, and call `choose` in the kernel function. Here
+    `_operator` is the op's `Operator`, and `launch(block, x, y, alpha)` runs its Triton kernel with
+    that block size::
+
+        from functools import partial
+
+        import torch
+
+        from opdeck.op_builder import Tuner
+
+        def configurations(size):
+            return {"256": partial(launch, 256), "1024": partial(launch, 1024)}
+
+        def example(size, generator):
+            x, y = torch.randn(2, size, generator=generator)
+            return x, y, 0.5
+
+        tuner = Tuner(_operator, configurations, example)
+
+        def scaled_add(x, y, alpha):
+            size = 2**16 if x.numel() < 2**20 else 2**24  # two classes of shapes
+            return tuner.choose(size, x.device)(x, y, alpha)
     """
 
     def __init__(

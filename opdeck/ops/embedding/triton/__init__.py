@@ -1,4 +1,7 @@
-"""Table-batched lookups on a GPU: one launch for every feature, whatever their tables' bits."""
+"""Table-batched lookups on a GPU: one launch for every feature, whatever their tables' bits.
+
+FBGEMM's rows are not 16-byte aligned, so a thread loads 4 bytes at a time.
+"""
 
 from collections.abc import Iterator
 

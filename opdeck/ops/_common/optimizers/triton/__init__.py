@@ -1,4 +1,8 @@
-"""An optimizer step on a GPU, which updates all tensors of the same dtypes in one launch."""
+"""An optimizer step on a GPU, which updates all tensors of the same dtypes in one launch.
+
+A launch takes up to 256 tensors, and a small one before it counts their steps. A tensor that is not
+16-byte aligned gets a launch of its own, as every tensor does during a graph capture.
+"""
 
 import itertools
 import math
