@@ -1,4 +1,4 @@
-# Windows' own Python and torch, under Wine. docs/installing.md describes these checks.
+# Windows' own Python and torch, under Wine. docs/reference/testing.md describes these checks.
 
 WINDOWS ?= build/windows
 WINDOWS_PYTHON_HOME := $(abspath $(WINDOWS))/Pythön 3

@@ -193,7 +193,7 @@ class FusedOptimizer(Versioned, torch.optim.Optimizer):
 
 def _by_kind(params: list[Tensor]) -> list[list[Tensor]]:
     """The parameters, grouped by device, dtype and class."""
-    # the usual case, three times as fast
+    # Usually they are all alike, and testing for that is three times as fast as the loop.
     if all(len(set(map(trait, params))) == 1 for trait in _TRAITS):
         return [list(params)]
     alike: dict[tuple[torch.device, torch.dtype, type], list[Tensor]] = defaultdict(list)

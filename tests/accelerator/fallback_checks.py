@@ -192,7 +192,7 @@ def figure(key):
     return lambda device=None: torch.sim.memory_stats(device)[f"allocated_bytes.all.{key}"]
 
 
-def test_stats_without_cache_come_from_single_functions():
+def test_memory_stats_come_from_single_functions():
     accelerator = young("memory_stats", memory_allocated=figure("current"))
     assert accelerator.supports("memory_stats") and not accelerator.supports("peak_memory")
     before, x = accelerator.memory_allocated(), torch.ones(MiB, device="sim")

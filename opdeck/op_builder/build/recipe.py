@@ -235,9 +235,7 @@ class Recipe:
             return self._open_uncompiled()
         if binary := self._existing():
             cache.mark_used(binary)
-            with contextlib.suppress(
-                KernelError
-            ):  # it may have been built against a newer C library
+            with contextlib.suppress(KernelError):  # it may need a newer C library
                 return self.open(binary)
         try:
             binary = self._build()
@@ -278,8 +276,8 @@ class Recipe:
             raise failure
         try:
             return self.open(binary)
-        # this is a fault only if the kernel could have been built here
         except KernelError as error:
+            # This is a fault only if the kernel could have been built here.
             raise type(failure)(str(error)) from error
 
     def _fingerprint(self) -> str:

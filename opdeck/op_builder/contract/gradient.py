@@ -38,7 +38,7 @@ def gradients_of(
         else:
             problem = unknown(error.name, "attribute of `call`", vars(call))
         raise GradientError(f"{operator.name}'s backward reads {problem}") from error
-    # the test for dict is far faster
+    # `dict` is tested first, since that is far faster than the test for `Mapping`.
     if not isinstance(found, dict) and not isinstance(found, Mapping):
         kind = type(found).__name__
         raise GradientError(f"{operator.name}'s backward must return a dict by name, not a {kind}")

@@ -87,7 +87,8 @@ def tiled_attention(
         scale: Multiplies the scores. The default is `size ** -0.5`.
         causal: Mask each query's later keys.
         window: Mask each query's earlier keys, except the latest `window`, its own included.
-        softcap: Turn each score into `softcap * tanh(score / softcap)`. Zero and infinity are none.
+        softcap: Turn each score into `softcap * tanh(score / softcap)`. Zero or infinity means
+            no cap.
         sinks: Attention sinks, as in gpt-oss: one more score, whose weight goes to no value.
             `[heads]` or `[batch, heads, length]`, in fp32 or the query's dtype.
 

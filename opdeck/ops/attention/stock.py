@@ -58,7 +58,7 @@ def attention(
 
 
 def _aligned(heads: Tensor) -> Tensor:
-    """torch picks a GPU kernel by the head size, and it will fail unless it is 16-byte aligned."""
+    """Copies heads that are not 16-byte aligned, on which torch's fused GPU kernels fail."""
     if torch.compiler.is_compiling():  # the compiler lays them out itself
         return heads
     unit = math.gcd(16 // heads.element_size(), heads.shape[3])

@@ -23,9 +23,7 @@ def paged_attention(
     count = table.shape[1] * page_size
     tokens = torch.arange(count, device=query.device)
     starts, ends = _checked_limits(starts, ends, count)
-    is_unused = (
-        _queries_per_token(starts, ends, count) == 0
-    )  # such a place may hold anything, even NaN
+    is_unused = _queries_per_token(starts, ends, count) == 0  # such a slot may hold even NaN
     is_spare = is_unused.unflatten(1, (table.shape[1], page_size)).all(2)
     table = _looked_up(torch.arange(pages, device=table.device), table.masked_fill(is_spare, 0))
     if not (batch and length):

@@ -40,7 +40,7 @@ def update(
     like, descriptors, tables, rows, places, factors, order, runs, is_bad, grad, steps, lr, numbers,
     RULE: tl.constexpr, ADVANCE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One program for each sorted index. `runs` has its run's bounds, whose first one updates."""
+    """One program for each sorted index. Only the first of each run of equal rows updates it."""
     start, end = tl.load(runs + 2 * program()), tl.load(runs + 2 * program() + 1)
     if (tl.load(is_bad) == 0) & (start == program()):
         table, row = (
