@@ -133,10 +133,10 @@ def _plan_for(call: Call) -> _Plan | None:
             found.append(_choose(call, recording))
             return True
 
-        verdict = GuardedCheck(experiment, admits_straight_line=True)
+        check = GuardedCheck(experiment, admits_straight_line=True)
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
-        known = _plans[call] = found[0] if verdict.passed else None, verdict.guard
+        known = _plans[call] = found[0] if check.passed else None, check.guard
     return known[0]
 
 

@@ -74,11 +74,11 @@ def swap_torch_norms(model: nn.Module) -> None:
 
 def swap_rms_norms(modules: Iterable[nn.Module]) -> None:
     """Swaps those among a library's modules that prove to be RMS norms."""
-    verdicts: dict[Hashable, _Settings | None] = {}
+    by_structure: dict[Hashable, _Settings | None] = {}
     for module in filter(_may_be_rms_norm, modules):
-        if (key := structure_key(module)) not in verdicts:
-            verdicts[key] = _as_rms_norm(module)
-        if settings := verdicts[key]:
+        if (key := structure_key(module)) not in by_structure:
+            by_structure[key] = _as_rms_norm(module)
+        if settings := by_structure[key]:
             norm, stock_class = cast(SwappedRMSNorm, module), type(module)
             set_class(norm, SwappedRMSNorm)
             norm.stock_class, norm.eps, norm.result_type = stock_class, *settings

@@ -66,16 +66,16 @@ class PaddingCheck:
     """Caches whether a consumer runs only library code, and ignores the padding's values."""
 
     def __init__(self) -> None:
-        self._verdict: GuardedCheck | None = None
+        self._check: GuardedCheck | None = None
 
     def passes(self, consumer: Consumer, vocab_size: int) -> bool:
-        verdict = self._verdict
-        if verdict is None or not verdict.guard.holds(consumer.model):
+        check = self._check
+        if check is None or not check.guard.holds(consumer.model):
             if not _can_be_tried(consumer.model):
                 return False
             experiment = functools.partial(_ignores_padding, consumer, vocab_size)
-            verdict = self._verdict = GuardedCheck(experiment, consumer.model)
-        return verdict.passed
+            check = self._check = GuardedCheck(experiment, consumer.model)
+        return check.passed
 
 
 def _can_be_tried(model: nn.Module) -> bool:

@@ -185,7 +185,7 @@ def test_a_look_alike_is_left_alone(kind):
     assert not isinstance(ours, OnKernels) and ours.calls == 0
 
 
-def test_a_formula_that_is_patched_in_later_is_obeyed(monkeypatch):
+def test_a_forward_that_is_patched_in_later_is_obeyed(monkeypatch):
     (stock, ours), x = pair(Outside), torch.randn(3, WIDTH)
     assert run(ours, x)[1] == {"norm"}
     monkeypatch.setattr(Outside, "forward", OverTokens.forward)

@@ -17,7 +17,7 @@ class EagerSteps(Protocol):
     model: nn.Module
     # Whether a step's arguments follow from the last one's, by rules that a graph knows.
     is_predictable: bool
-    runs_outside_code: bool  # whether user code makes them, which may also change the model
+    runs_user_code: bool  # whether user code makes them, which may also change the model
 
     @property
     def positions(self) -> float:

@@ -69,7 +69,7 @@ class Stepper:
         self._has_missed = False  # the conditions of the graphs fail at this step
         self._misses = 0  # such steps in a row
         self._most_tokens = most_tokens
-        self._runs_ahead, self._is_ahead = runs_ahead and not steps.runs_outside_code, False
+        self._runs_ahead, self._is_ahead = runs_ahead and not steps.runs_user_code, False
         self._ahead_until = 0.0  # the length up to which a step can be undone
 
     def __call__(self, ids: Tensor) -> Tensor:
@@ -229,7 +229,7 @@ class Stepper:
             decoder.feed_token(ids[:, -1:])
         else:
             request = steps.next_request(ids, count, decoder.length, self._recall)
-            if steps.runs_outside_code:
+            if steps.runs_user_code:
                 self.check_guard()
             if self._decoder is None:
                 return None

@@ -138,13 +138,13 @@ def _use_on(module: nn.Module, x: Tensor, is_training: bool, fake: _Fake) -> Use
         layout = choose_layout(floats.shape[0], floats.shape[1], 8, None)
         tiles = PackedMatrix([fake(layout.shape, torch.uint8)], "tiles", layout)
         weights[name] = nn.Parameter(from_matrix(tiles, floats.dtype))
-    watcher = _Watcher(weights, [probe.get_parameter(name) for name in weights], x)
+    recorder = _UseRecorder(weights, [probe.get_parameter(name) for name in weights], x)
     probe._parameters.update(weights)
-    with contextlib.suppress(_NeedsFloatsError), torch.set_grad_enabled(is_training), watcher:
+    with contextlib.suppress(_NeedsFloatsError), torch.set_grad_enabled(is_training), recorder:
         probe.train(is_training)  # a module may merge an adapter into its weight here
         probe.forward(x)
     is_kept = all(probe._parameters.get(name) is weight for name, weight in weights.items())
-    return watcher.verdict() if is_kept else None
+    return recorder.use() if is_kept else None
 
 
 def _fake_copy(module: nn.Module, fake: _Fake) -> nn.Module:
@@ -185,7 +185,7 @@ class _NeedsFloatsError(Exception):
     """Ends the call early, since a module with one bare matrix may be a whole model."""
 
 
-class _Watcher(TorchDispatchMode):
+class _UseRecorder(TorchDispatchMode):
     """Notes which of our kernels read each weight's codes, and what else happens to the weights."""
 
     # A router picks among experts, and a rounding error would change its pick.
@@ -223,7 +223,7 @@ class _Watcher(TorchDispatchMode):
                     self._uses[name].add(Use.LINEAR if is_direct else Use.INNER_LINEAR)
         return func(*args, **kwargs)
 
-    def verdict(self) -> Use | None:
+    def use(self) -> Use | None:
         if self._needs_floats or not all(self._uses.values()):
             return None
         uses = set().union(*self._uses.values())

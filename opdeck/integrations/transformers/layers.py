@@ -22,7 +22,7 @@ _BATCHED_EXPERTS = ForeignLayer(("gate_up_proj", "down_proj"), True, QuantizedEx
 _EXPERTS_SETTINGS = {"has_gate", "has_bias", "is_transposed"}
 
 _Trial = Callable[[nn.Module, Randn], bool]
-_verdicts: dict[object, bool] = {}  # by the class's `forward`
+_passed: dict[object, bool] = {}  # by the class's `forward`
 
 
 class _Layers(LibraryLayers):
@@ -65,9 +65,9 @@ def _passes(trial: _Trial, module: nn.Module) -> bool:
     forward = type(module).forward
     if not is_library_function(forward):
         return False
-    if forward not in _verdicts:
-        _verdicts[forward] = GuardedCheck(lambda _: trial(module, seeded_randn())).passed
-    return _verdicts[forward]
+    if forward not in _passed:
+        _passed[forward] = GuardedCheck(lambda _: trial(module, seeded_randn())).passed
+    return _passed[forward]
 
 
 def _is_batched_experts(module: nn.Module, random: Randn) -> bool:

@@ -28,14 +28,14 @@ def on_chosen_experts(kind: type[nn.Module]) -> dict[str, Callable[..., object]]
     code = getattr(kind.forward, "__code__", None)
     if code is None or not _NAMES.issubset(code.co_names):
         return {}
-    verdicts: dict[type[nn.Module], GuardedCheck] = {}  # by the router's class
+    checks: dict[type[nn.Module], GuardedCheck] = {}  # by the router's class
 
     def forward(self: nn.Module, hidden_states: Tensor) -> object:
         if is_plain_inference() and _may_leave_experts_out(self):
-            verdict = verdicts.get(router := type(self.get_submodule("router")))
-            if verdict is None or not verdict.guard.holds():
-                verdict = verdicts[router] = GuardedCheck(partial(_agrees, kind, self))
-            if verdict.passed:
+            check = checks.get(router := type(self.get_submodule("router")))
+            if check is None or not check.guard.holds():
+                check = checks[router] = GuardedCheck(partial(_agrees, kind, self))
+            if check.passed:
                 return _on_chosen(self, hidden_states)
         return kind.forward(self, hidden_states)
 

@@ -37,17 +37,17 @@ class Call(NamedTuple):
         return cls(function, is_eager, is_grouped, tuple(described))
 
 
-_verdicts: dict[Call, GuardedCheck] = {}
+_checks: dict[Call, GuardedCheck] = {}
 
 
 def computes_attention(call: Call) -> bool:
     """Whether it is the libraries' code, and gives our results for such a call."""
     if not is_library_function(call.function):
         return False
-    verdict = _verdicts.get(call)
-    if verdict is None or not verdict.guard.holds():
-        verdict = _verdicts[call] = GuardedCheck(partial(_agrees, call))
-    return verdict.passed
+    check = _checks.get(call)
+    if check is None or not check.guard.holds():
+        check = _checks[call] = GuardedCheck(partial(_agrees, call))
+    return check.passed
 
 
 class _Unread:

@@ -80,12 +80,12 @@ class _Programs:
                     self._guard = None
                     return None
                 program = _shared_program(block, self.parts, signature, tensors, forms)
-                self._watch(block, program.check.guard.trace)
+                self._extend_guard(block, program.check.guard.trace)
             program.check.guard.trace.count_as_run()
             self._by_call[signature, forms] = program
         return program if program.check.passed else None
 
-    def _watch(self, block: nn.Module, trace: Trace) -> None:
+    def _extend_guard(self, block: nn.Module, trace: Trace) -> None:
         whole = Trace()
         whole.types |= _CLASSES_OF_ARGUMENTS  # so that other arguments alone need no new guard
         whole.include(trace)

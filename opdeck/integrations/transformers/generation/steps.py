@@ -39,7 +39,7 @@ class Steps:
         self._is_cache_shared = is_shared  # with the caller, who may look at it between two tokens
         own = [name for name in BETWEEN_STEPS if is_overridden(model, name)]
         self._has_own_update, self.is_predictable = BETWEEN_STEPS[1] in own, not own
-        self.runs_outside_code = not all(is_library_function(getattr(model, name)) for name in own)
+        self.runs_user_code = not all(is_library_function(getattr(model, name)) for name in own)
         self._is_prepared, self._count, self._steps_behind = False, 1, 0
         self._idle_masks: dict[str, None] = {}  # they hide nothing, and so are left out
         self._padded_layers: list[CacheLayerMixin] = []

@@ -56,7 +56,7 @@ def kernelize(model: Model) -> Model:
     chosen = [
         module
         for module, _ in hooked_modules(model)
-        if module.kernel_layer_name in mapping and not has_foreign_forward(module)
+        if module.kernel_layer_name in mapping and not has_replaced_forward(module)
     ]
     wrappers = {module: module.forward for module in chosen if _is_dispatched(module)}
     apply_mapping(_Flat(chosen), mapping)
@@ -152,7 +152,7 @@ def instance_forward(module: nn.Module) -> object:
     return vars(module).get("_old_forward" if _is_dispatched(module) else "forward")
 
 
-def has_foreign_forward(module: nn.Module) -> bool:
+def has_replaced_forward(module: nn.Module) -> bool:
     """Whether the instance has a `forward` that is neither its class's nor a kernel's."""
     method = instance_forward(module)
     if method is None or is_our_forward(method) or is_class_forward(method, module):

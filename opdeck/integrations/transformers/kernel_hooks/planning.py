@@ -61,7 +61,7 @@ def _fallback_reason(hook: Hook, module: nn.Module, x: Tensor) -> str | None:
     if kernels.name == REFERENCE:  # so the call need not be described
         return _NO_KERNEL
     if internals.is_transformed() or torch.jit.is_tracing():
-        return "torch.func or torch.jit is at work"
+        return "torch.func or torch.jit is active"
     return _IN_A_MODE if _is_in_a_mode(module) else None
 
 

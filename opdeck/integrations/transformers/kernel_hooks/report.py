@@ -13,7 +13,7 @@ from opdeck.op_builder.selection.dispatch import routed_kernel
 
 from .hooks import AS_FAST, HOOKS, NO_FASTER, ROTARY
 from .layers import has_functions_of_its_own, is_our_forward, kernels_package
-from .models import has_foreign_forward, hooked_modules, instance_forward
+from .models import has_replaced_forward, hooked_modules, instance_forward
 from .planning import last_calls
 
 
@@ -38,7 +38,7 @@ def kernel_report(model: nn.Module) -> str:
 
 
 def _what_ran(name: str, module: nn.Module, owner: nn.Module) -> str:
-    if has_foreign_forward(module):
+    if has_replaced_forward(module):
         return "a forward that was set on the module"
     if isinstance(method := instance_forward(module), KernelActivation):
         return "inject_model's activation"

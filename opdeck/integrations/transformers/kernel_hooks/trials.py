@@ -46,7 +46,7 @@ class _Outcome(NamedTuple):
 def find_replacement(call: Call, device: torch.device) -> tuple[Plan | str, Guard]:
     """A plan, or the reason that there is none. Either is valid while the returned guard holds."""
     found: list[Plan | str] = ["its code reads something that a trial cannot have"]
-    verdicts: list[GuardedCheck] = []
+    checks: list[GuardedCheck] = []
 
     def experiment(recording: Recording) -> bool:
         traced = contextlib.nullcontext if _has_users_own_hook(call) else recording
@@ -57,10 +57,10 @@ def find_replacement(call: Call, device: torch.device) -> tuple[Plan | str, Guar
         # A new thread starts on the first device, which may be another rank's.
         accelerator = None if device.index is None else accelerator_for(device.type)
         with accelerator.use_device(device.index) if accelerator else contextlib.nullcontext():
-            verdicts.append(GuardedCheck(experiment))
+            checks.append(GuardedCheck(experiment))
 
     run_in_new_thread(run)
-    guard = verdicts[0].guard
+    guard = checks[0].guard
     if guard.trace.unsupported:
         return f"it runs {guard.trace.unsupported}, which is not transformers' code", guard
     return found[-1], guard

@@ -67,14 +67,14 @@ def test_recurrent_state(name):
 
 
 @pytest.mark.parametrize("kind", ["float16", "int8"])
-def test_a_narrow_cache(tiny, kind):
+def test_a_low_precision_cache(tiny, kind):
     model, requests = int8(tiny("gemma3")), mixed_requests()
     wide = alone(model, requests[0])
     model.generation_config.kv_cache_dtype = kind
     results = serve(batcher := small_batcher(model), requests)
     assert batcher.path == ON_GRAPHS and scored(results[0]) != wide
-    narrow = [alone(model, r, **{CACHE: LowPrecisionCache(model.config, kind)}) for r in requests]
-    assert list(map(scored, results)) == narrow
+    expected = [alone(model, r, **{CACHE: LowPrecisionCache(model.config, kind)}) for r in requests]
+    assert list(map(scored, results)) == expected
 
 
 @pytest.mark.parametrize("family", ["phi3", "llama"])

@@ -228,7 +228,7 @@ class Negating(torch.overrides.TorchFunctionMode):
         return -result if function in (F.silu, F.scaled_dot_product_attention) else result
 
 
-# None of these is foreign code that a trace would meet.
+# None of these is user code that a trace would meet.
 REPLACEMENTS = {
     "a function mode": ("llama", Negating),
     "another activation": ("llama", lambda: mock.patch.object(F, "silu", torch.tanh)),

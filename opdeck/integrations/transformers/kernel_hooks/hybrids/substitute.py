@@ -55,7 +55,7 @@ class CheckedSubstitute:
         self._defaults = {p.name: p.default for p in declared if p.default is not p.empty}
         wanted = inspect.signature(substitute.function).parameters
         self._taken = {each.name for each in declared if each.name in wanted}
-        self._verdicts: dict[str, tuple[GuardedCheck, set[object]]] = {}  # by device type
+        self._checks: dict[str, tuple[GuardedCheck, set[object]]] = {}  # by device type
 
     def __call__(self, *args: object, **kwargs: object) -> object | None:
         """Return the results, or None if the model's own function must run."""
@@ -65,8 +65,8 @@ class CheckedSubstitute:
             return None
         if not has_kernel(self._substitute.builder, self._substitute.operator.name, device.type):
             return None
-        verdict, names_read = self._verdict_for(device)
-        if not verdict.passed:
+        check, names_read = self._check_for(device)
+        if not check.passed:
             return None
         for name, value in arguments.items():
             if name in self._taken or name not in names_read:
@@ -81,15 +81,15 @@ class CheckedSubstitute:
             **{name: given[name] for name in self._taken & given.keys()}
         )
 
-    def _verdict_for(self, device: torch.device) -> tuple[GuardedCheck, set[object]]:
-        """The trial's verdict, and the names in the code that ran. It can read no other option."""
-        known = self._verdicts.get(device.type)
+    def _check_for(self, device: torch.device) -> tuple[GuardedCheck, set[object]]:
+        """The trial's result, and the names in the code that ran. It can read no other option."""
+        known = self._checks.get(device.type)
         if known is None or not known[0].guard.holds():
-            verdict = GuardedCheck(lambda recording: self._agrees(device, recording))
+            check = GuardedCheck(lambda recording: self._agrees(device, recording))
             names_read: set[object] = set()
-            for code in verdict.guard.trace.code:
+            for code in check.guard.trace.code:
                 names_read.update(code.co_varnames, code.co_cellvars, code.co_consts)
-            known = self._verdicts[device.type] = verdict, names_read
+            known = self._checks[device.type] = check, names_read
         return known
 
     def _agrees(self, device: torch.device, recording: Recording) -> bool:
