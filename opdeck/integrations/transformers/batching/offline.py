@@ -149,10 +149,12 @@ def _as_list(row: Sequence[int] | Tensor) -> list[int]:
 def _without_masked(
     prompts: list[list[int]], mask: Tensor | Sequence[Sequence[int]]
 ) -> list[list[int]]:
-    rows = [_as_list(row) for row in (torch.atleast_2d(mask) if torch.is_tensor(mask) else mask)]
-    if list(map(len, rows)) != list(map(len, prompts)):
+    if torch.is_tensor(mask):
+        mask = torch.atleast_2d(mask)
+    rows = [torch.as_tensor(row, device="cpu") for row in mask]
+    if [row.shape for row in rows] != [(len(prompt),) for prompt in prompts]:
         raise ValueError("attention_mask must have one value for each token of each prompt")
-    return [list(compress(prompt, row)) for prompt, row in zip(prompts, rows, strict=True)]
+    return [list(compress(prompt, row.tolist())) for prompt, row in zip(prompts, rows, strict=True)]
 
 
 def _rounded(number: int, least: int) -> int:

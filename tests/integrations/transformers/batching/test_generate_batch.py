@@ -155,7 +155,9 @@ def test_a_bad_prompt_fails_alone(model):
     assert texts(outputs) == [[], by_generate(model)[0], []]
 
 
-@pytest.mark.parametrize("mask", [[[1, 1]], [[1, 1], [1]], torch.ones(2, 3)])
+@pytest.mark.parametrize(
+    "mask", [[[1, 1]], [[1, 1], [1]], [1, 1], torch.ones(2, 3), torch.zeros(2, 2, 1)]
+)
 def test_a_mask_must_fit_the_prompts(model, mask):
     with pytest.raises(ValueError, match="attention_mask must have one value for each token"):
         model.generate_batch([[1, 2], [3, 4]], attention_mask=mask, max_new_tokens=1)
