@@ -46,6 +46,10 @@ def inject_model(
     Hooks and references to its modules stay valid. On any error, a failed `verify` included, the
     model is left as it was.
 
+    A deep copy or a pickle of the result holds no graph or fused code, and makes its own at first
+    use. `copy.copy` of a transformers model shares its layers, and has a `generate` and graphs of
+    its own. A shallow copy of a tensor-parallel model still calls the original.
+
     With `quantize`, these are quantized: linear layers, token embeddings, experts that use
     transformers' `ExpertsInterface` (also Llama 4's and JetMoE's), and `nn.EmbeddingBag` outside
     transformers' models. So is any other module whose matrices only go through `F.linear`, `x @

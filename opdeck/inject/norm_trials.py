@@ -2,8 +2,8 @@
 
 A class's name proves nothing. So on the first call of each kind, a probe of the module runs beside
 every variant in `norm_forms`, on tiny, ordinary and huge inputs. A changed attribute or a patch to
-the code brings a new trial. Code outside transformers is tried only if it has no branch or side
-effect. The epsilon must be an attribute of the module or a constant in its class.
+the code brings a new trial. User code, remote code included, is tried only if it has no branch or
+side effect. The epsilon must be an attribute of the module or a constant in its class.
 
 The module's own code runs in training mode, with gradients on, under autocast and under
 `torch.compile`.

@@ -32,7 +32,11 @@ def has_precise_head(model: nn.Module) -> bool:
 
 
 def round_per_token(model: nn.Module) -> None:
-    """Make encoders' int8 layers use one input scale per token. Call it after `refine_head`."""
+    """Make encoders' int8 layers use one input scale per token. Call it after `refine_head`.
+
+    A layer qualifies if it has 256 to 65,536 inputs, in whole groups of a multiple of 32. In a
+    tensor-parallel encoder, each rank scales its own shard of a token.
+    """
     for library in LIBRARIES:
         for encoder in library.encoders(model):
             for layer in encoder.modules():

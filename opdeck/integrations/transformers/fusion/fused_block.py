@@ -12,7 +12,10 @@ a user's `TorchFunctionMode`. These blocks always run their own code:
 - subclasses and remote code, experts, hybrids' mixers, cross-attention and latent attention;
 - code that branches on a length or a value, computes with a mask or positions, or keeps state;
 - a block with a hook, an adapter or a float linear layer anywhere but in its last linear layer;
+- a block with a part that is patched, before injection or after;
 - a block whose weights are on a device without opdeck's kernels.
+
+If a whole layer runs its own code, its attention and feed-forward blocks may still have programs.
 """
 
 from collections.abc import Hashable

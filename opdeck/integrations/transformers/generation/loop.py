@@ -8,6 +8,7 @@ streamer or stop string, nothing is read until the end.
 The host waits at each token, as in transformers, wherever a step too many could be noticed or would
 not help:
 
+- in an assistant's drafting, as in `beams` and `assisted`, whose loops are transformers' own;
 - with a hook, unsupported user code, a user's callback, or a streamer beside the caller's own
   cache;
 - in a tensor-parallel model, or on a device that has no events;

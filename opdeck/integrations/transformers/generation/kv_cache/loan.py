@@ -1,4 +1,8 @@
-"""Lends a caller's cache to a graph, until the caller next uses it."""
+"""Lends a caller's cache to a graph, until the caller next uses it.
+
+While a graph runs, it holds the tokens of a cache that was passed to `generate`. A callback that
+uses that cache gets the tokens back first, and the rest of the call takes eager steps.
+"""
 
 from collections.abc import Callable
 

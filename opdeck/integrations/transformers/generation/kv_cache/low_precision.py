@@ -33,6 +33,11 @@ class LowPrecisionCache(DynamicCache):
     into one. For a decoding loop of your own, pass one as the model's cache, under
     `torch.no_grad()`.
 
+    Only a model that opdeck has injected or loaded reads that setting, and an assistant goes by its
+    own. `generate` raises `ValueError` if it is combined with prefix tuning, a cache that holds
+    tokens in another dtype, `use_cache=False`, token healing, a static or offloaded cache, FSDP or
+    ZeRO-3, another search than greedy, sampling, beams or assisted, or a model's own `generate`.
+
     A token is rounded before anything attends to it, itself included, so a result does not depend
     on how the tokens were split between calls. Convolution and recurrent state keeps its dtype. The
     layers' `keys` and `values` are the stored tensors.
