@@ -12,7 +12,10 @@ a user's `TorchFunctionMode`. These blocks always run their own code:
 - subclasses and remote code, experts, hybrids' mixers, cross-attention and latent attention;
 - code that branches on a length or a value, computes with a mask or positions, or keeps state;
 - a block with a hook, an adapter or a float linear layer anywhere but in its last linear layer;
+- a block with a part that is patched, before injection or after;
 - a block whose weights are on a device without opdeck's kernels.
+
+If a whole layer runs its own code, its attention and feed-forward blocks may still have programs.
 """
 
 from collections.abc import Hashable
@@ -80,12 +83,12 @@ class _Programs:
                     self._guard = None
                     return None
                 program = _shared_program(block, self.parts, signature, tensors, forms)
-                self._watch(block, program.check.guard.trace)
+                self._extend_guard(block, program.check.guard.trace)
             program.check.guard.trace.count_as_run()
             self._by_call[signature, forms] = program
         return program if program.check.passed else None
 
-    def _watch(self, block: nn.Module, trace: Trace) -> None:
+    def _extend_guard(self, block: nn.Module, trace: Trace) -> None:
         whole = Trace()
         whole.types |= _CLASSES_OF_ARGUMENTS  # so that other arguments alone need no new guard
         whole.include(trace)
