@@ -1,14 +1,16 @@
 """Sphinx's settings for `make docs`. The site's root is the repository, and its home the README."""
 
+import pkgutil
 import re
 from pathlib import Path
+
+from sphinx.util import logging
 
 import opdeck
 
 ROOT = Path(__file__).parents[1]
-PUBLIC_NAMES = {
-    line.partition("(")[0] for line in (ROOT / "tests/public_api.txt").read_text().splitlines()
-}
+RECORD = (ROOT / "tests/public_api.txt").read_text().splitlines()
+PUBLIC_NAMES = {line.partition("(")[0] for line in RECORD if line.startswith("opdeck.")}
 
 project = "opdeck"
 release = opdeck.__version__
@@ -47,6 +49,21 @@ def skip_unlisted_members(app, kind, name, member, skip, options):
     return ".".join([*owners, name]) not in PUBLIC_NAMES
 
 
+def import_lazy_names(app):
+    """autodoc lists a module with `dir`, which misses the names that `__getattr__` imports."""
+    for name in ("opdeck", "opdeck.integrations.transformers"):
+        module = pkgutil.resolve_name(name)
+        vars(module).update({each: getattr(module, each) for each in module.__all__})
+
+
+def warn_of_missing_names(app, env):
+    """autodoc silently leaves out what it does not find."""
+    for name in sorted(PUBLIC_NAMES - env.domains.python_domain.objects.keys()):
+        logging.getLogger(__name__).warning("the API reference lacks %s", name)
+
+
 def setup(app):
+    app.connect("builder-inited", import_lazy_names)
+    app.connect("env-check-consistency", warn_of_missing_names)
     app.connect("source-read", add_navigation)
     app.connect("autodoc-skip-member", skip_unlisted_members)
