@@ -11,8 +11,10 @@ import argparse
 import ast
 import importlib
 import inspect
+import math
 import re
 
+import torch
 from manual import MANUAL, ROOT
 
 from opdeck.cli import make_parser
@@ -68,6 +70,11 @@ def signature_of(function):
 
 
 def is_literal(value):
+    """Whether `parameters_in` can read its repr back."""
+    if isinstance(value, tuple):
+        return all(map(is_literal, value))
+    if isinstance(value, torch.dtype | float):
+        return True
     try:
         ast.literal_eval(repr(value))
     except (SyntaxError, ValueError):
@@ -122,7 +129,7 @@ def recorded():
 
 
 def parameters_in(signature):
-    namespace = {}
+    namespace = {"torch": torch, "inf": math.inf}
     exec(f"def function{signature}: pass", namespace)
     return inspect.signature(namespace["function"]).parameters
 

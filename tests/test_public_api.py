@@ -1,9 +1,11 @@
 """The exports, the manual and public_api.txt name the same things. See surface.py."""
 
+import math
 import pkgutil
 import re
 
 import pytest
+import torch
 from manual import ROOT
 from surface import (
     PUBLIC_MODULES,
@@ -11,6 +13,7 @@ from surface import (
     code_in_the_manual,
     exported,
     recorded,
+    signature_of,
     surface,
     takes_every_call_of,
 )
@@ -62,3 +65,12 @@ def test_the_manual_imports_only_what_exists():
 )
 def test_a_signature_may_only_gain_optional_parameters(present, fits):
     assert takes_every_call_of("(x, bits=8, *, name=None)", present) is fits
+
+
+def test_a_default_dtype_or_bound_may_not_change():
+    promised = signature_of(lambda dtype=torch.float32, bounds=(0, math.inf): None)
+    for changed in (
+        lambda dtype=torch.float16, bounds=(0, math.inf): None,
+        lambda dtype=torch.float32, bounds=(1, math.inf): None,
+    ):
+        assert not takes_every_call_of(promised, signature_of(changed))
