@@ -14,7 +14,7 @@ import opdeck
 from opdeck.bench.engines import random_files
 from opdeck.bench.engines.vocabulary import made_up_tokenizer
 from opdeck.bench.results import Case, Goal
-from opdeck.bench.serving import checks, crowd, race, soak
+from opdeck.bench.serving import checks, load_generator, race, soak
 from opdeck.bench.serving.client import HOST, Client, Exchange
 from opdeck.bench.serving.prompts import Prompts
 from opdeck.bench.serving.replies import Reply, ReplyError, latencies, read_stream
@@ -92,15 +92,15 @@ def test_the_speed_is_of_all_clients_with_their_prompts_and_of_the_median_round(
         return [[reply(arrivals=(1, 2)), reply(sent=1, arrivals=(2, end))] for end in ends]
 
     turns = {"opdeck": rounds(4, 40, 3), race.PEER: rounds(5, 5, 6)}
-    case, *rest = race.results("m", race.WORK["eight"], turns, "on")
+    case, *rest = race.results("m", race.WORKLOADS["eight"], turns, "on")
     assert case.seconds == {"opdeck": 1, race.PEER: 1.25}
     assert list(goals(rest).values()) == [Goal("m eight clients, against llama-server", 1.25, 1.3)]
 
     turns = {"opdeck": [[reply(arrivals=(3, 4))]], race.PEER: [[reply(arrivals=(1.5, 9))]]}
-    (goal,) = goals(race.results("m", race.WORK["prefix"], turns, "off")).values()
+    (goal,) = goals(race.results("m", race.WORKLOADS["prefix"], turns, "off")).values()
     assert (goal.measured, goal.bound, goal.met) == (2, 1.5, False)
     del turns[race.PEER]
-    assert not goals(race.results("m", race.WORK["prefix"], turns, None))
+    assert not goals(race.results("m", race.WORKLOADS["prefix"], turns, None))
 
 
 def test_the_checks_refuse_other_work_and_other_texts():
@@ -108,14 +108,14 @@ def test_the_checks_refuse_other_work_and_other_texts():
     checks.check_counts("it", river, 1030, 1)
     checks.check_cache("it", reply(cached=960), 1000)
     checks.check_cache("it", reply(cached=4), 0)
-    checks.check_alike([river, river], [other, reply("No")])
+    checks.check_similar([river, river], [other, reply("No")])
     for check, arguments, message in [
         (checks.check_counts, ("it", river, 1030, 2), "wrote 1"),
         (checks.check_counts, ("it", river, 1031, 1), "read 1030"),
         (checks.check_cache, ("it", reply(cached=512), 1000), "took 512"),
         (checks.check_cache, ("it", reply(cached=64), 0), "took 64"),
-        (checks.check_equal, ([river], [other]), "among others"),
-        (checks.check_alike, ([river] * 3, [other, reply("A river"), reply("No")]), "2 of 3"),
+        (checks.check_equal, ([river], [other]), "in a batch"),
+        (checks.check_similar, ([river] * 3, [other, reply("A river"), reply("No")]), "2 of 3"),
     ]:
         with pytest.raises(RuntimeError, match=message):
             check(*arguments)
@@ -154,13 +154,16 @@ def test_a_server_that_dies_is_quoted():
         it._replace(model="dying").stream([{}])
 
 
-QUESTIONS = [crowd.Question(chat(f"{n} b c d"), 4, 1 + n % 3, {}) for n in range(16)]
+QUESTIONS = [load_generator.Question(chat(f"{n} b c d"), 4, 1 + n % 3, {}) for n in range(16)]
 ECHOES = {n: ("".join([f" {n}", " b", " c"][: 1 + n % 3]), 1 + n % 3) for n in range(16)}
 
 
-def test_a_crowd_accounts_for_every_request(echo):
-    outcome = crowd.send_crowd(echo, QUESTIONS, 8, 60, 90)
-    assert len(outcome.answers) + outcome.left.total() == 90 and outcome.left.total() <= 9
+def test_the_load_generator_accounts_for_every_request(echo):
+    outcome = load_generator.generate_load(echo, QUESTIONS, 8, 60, 90)
+    assert (
+        len(outcome.answers) + outcome.disconnects.total() == 90
+        and outcome.disconnects.total() <= 9
+    )
     assert {bool(answer.arrivals) for _, answer in outcome.answers} == {False, True}
     assert all(
         goal.met
@@ -168,13 +171,13 @@ def test_a_crowd_accounts_for_every_request(echo):
         if "memory" not in goal.name
     )
 
-    outcome = crowd.send_crowd(echo._replace(model="cut"), QUESTIONS, 8, 60, 9)
+    outcome = load_generator.generate_load(echo._replace(model="cut"), QUESTIONS, 8, 60, 9)
     assert outcome.errors and not any(answer.arrivals for _, answer in outcome.answers)
-    outcome = crowd.send_crowd(echo._replace(model="refusing"), QUESTIONS, 8, 60, 1000)
+    outcome = load_generator.generate_load(echo._replace(model="refusing"), QUESTIONS, 8, 60, 1000)
     assert 100 <= len(outcome.errors) < 108 and "status 429" in outcome.errors[0]
 
 
-def test_every_tenth_client_leaves_at_its_moment(monkeypatch):
+def test_every_tenth_client_disconnects_at_its_moment(monkeypatch):
     """Here no answer ends before its client has seen a piece of it."""
     left = []
 
@@ -188,27 +191,31 @@ def test_every_tenth_client_leaves_at_its_moment(monkeypatch):
             self.latest.pieces.append((0, HEAD + delta("a")))
             return [self.latest]
 
-        def hang_up(self, exchange):
+        def disconnect(self, exchange):
             left.append(exchange)
 
-    monkeypatch.setattr(crowd, "Client", Scripted)
+    monkeypatch.setattr(load_generator, "Client", Scripted)
     server = SimpleNamespace(port=0, pid=None, model="m")
-    outcome = crowd.send_crowd(server, QUESTIONS, 1, 60, 60)
-    assert outcome.left == {crowd.WAITING: 2, crowd.IN_PROMPT: 2, crowd.MID_STREAM: 2}
+    outcome = load_generator.generate_load(server, QUESTIONS, 1, 60, 60)
+    assert outcome.disconnects == {
+        load_generator.WAITING: 2,
+        load_generator.IN_PREFILL: 2,
+        load_generator.MID_STREAM: 2,
+    }
     assert len(left) == 6 and len(outcome.errors) == 54
 
 
 def test_a_soak_fails_on_a_wrong_answer_or_an_error():
     answers = [(0, reply(" 0")), (3, reply(" 4")), (1, reply(" 1 b"))]  # the last lacks a token
     with pytest.raises(RuntimeError, match=r"2 wrong answers and 0 errors.*3 got \(' 4', 1\)"):
-        list(soak.results("m", crowd.Outcome(answers, []), ECHOES, IDLE))
+        list(soak.results("m", load_generator.Outcome(answers, []), ECHOES, IDLE))
     with pytest.raises(RuntimeError, match=r"0 wrong answers and 1 errors.*status 500"):
-        list(soak.results("m", crowd.Outcome(answers[:1], ["status 500"]), ECHOES, IDLE))
+        list(soak.results("m", load_generator.Outcome(answers[:1], ["status 500"]), ECHOES, IDLE))
 
 
 def test_a_soak_reports_leaks():
     memory = [50, 90, 100, 100, 101, 101, 102, 102, 103, 103]
-    outcome = crowd.Outcome([(0, reply(" 0"))], [], resident_bytes=memory)
+    outcome = load_generator.Outcome([(0, reply(" 0"))], [], resident_bytes=memory)
     found = goals(soak.results("m", outcome, ECHOES, {**IDLE, "running": 1, "tokens_in_use": 64}))
     assert [goal.measured for goal in found.values()] == [1, 64, 1.03]
     assert not any(goal.met for goal in found.values())
@@ -229,7 +236,7 @@ def test_a_random_file_has_whole_tokens_and_prompts_have_their_lengths(tmp_path,
     assert Prompts(made_up_tokenizer(size)).encode(first) == prompts.encode(first)
     lengths = [(len(prompts.encode(q.chat)), q) for q in soak.mixed_questions(prompts)]
     assert max(length + q.new_tokens for length, q in lengths) <= soak._CONTEXT
-    assert sum(q.own_tokens for _, q in lengths) > soak._CACHE_TOKENS
+    assert sum(q.unique_tokens for _, q in lengths) > soak._CACHE_TOKENS
 
 
 def test_the_suite_runs_only_when_it_is_named(tmp_path, monkeypatch, capsys):

@@ -107,10 +107,8 @@ def _measure(
 ) -> Case:
     name = f"{rule} {precision} {shape}"
     ours = _ours(shape, precision, rule, requests[0][0].device)
-    steps, grad = (
-        {OURS: _step_of(ours)},
-        random_tensor(*ours(*requests[0]).shape, dtype=torch.float32),
-    )
+    steps = {OURS: _step_of(ours)}
+    grad = random_tensor(*ours(*requests[0]).shape, dtype=torch.float32)
     if not options.no_peer:
         peer = _fbgemm(ours, precision, rule)
         steps["FBGEMM"] = _step_of(peer)

@@ -1,4 +1,8 @@
-"""Models of 1B parameters and more, from the same GGUF file as llama.cpp."""
+"""Models of 1B parameters and more, from the same GGUF file as llama.cpp.
+
+The files have Llama 3's shapes and random weights. They are written to the temporary folder one at
+a time, and the largest, for `--model 8B`, takes 8.5 GB.
+"""
 
 from __future__ import annotations
 

@@ -1,10 +1,10 @@
-"""What must hold of the servers' answers before their times count."""
+"""Checks that the servers did the requested work, without which their times mean nothing."""
 
 from collections.abc import Sequence
 
 from .replies import Reply
 
-_ALIKE_CHARACTERS = 16
+_COMPARED_CHARACTERS = 16
 
 
 def check_counts(name: str, reply: Reply, prompt_tokens: int, new_tokens: int) -> None:
@@ -18,7 +18,11 @@ def check_counts(name: str, reply: Reply, prompt_tokens: int, new_tokens: int) -
 
 
 def check_cache(name: str, reply: Reply, shared_tokens: int) -> None:
-    """A cache may keep only whole pages, and any two chats share the start of their template."""
+    """The prefix cache must have supplied about `shared_tokens` of the prompt.
+
+    It may supply fewer, since it keeps only whole pages, or more, since any two chats share the
+    start of their template.
+    """
     if not 0.9 * shared_tokens <= reply.cached_tokens <= shared_tokens + 24:
         raise RuntimeError(
             f"{name} took {reply.cached_tokens} tokens from its cache, where the prompts share "
@@ -27,15 +31,19 @@ def check_cache(name: str, reply: Reply, shared_tokens: int) -> None:
 
 
 def check_equal(together: Sequence[Reply], alone: Sequence[Reply]) -> None:
+    """A request must get the same text in a batch as by itself."""
     for one, other in zip(together, alone, strict=True):
         if one.text != other.text:
-            raise RuntimeError(f"opdeck wrote {one.text!r} among others, and {other.text!r} alone")
+            raise RuntimeError(f"opdeck wrote {one.text!r} in a batch, and {other.text!r} alone")
 
 
-def check_alike(ours: Sequence[Reply], theirs: Sequence[Reply]) -> None:
-    """The engines round differently, so a close choice may part two texts early. Few are close."""
+def check_similar(ours: Sequence[Reply], theirs: Sequence[Reply]) -> None:
+    """At least half of the greedy texts must begin alike on both servers.
+
+    The engines round differently, so two texts diverge wherever the best two tokens are close.
+    """
     pairs = [(one.text, other.text) for one, other in zip(ours, theirs, strict=True)]
-    unlike = [(a, b) for a, b in pairs if a[:_ALIKE_CHARACTERS] != b[:_ALIKE_CHARACTERS]]
+    unlike = [(a, b) for a, b in pairs if a[:_COMPARED_CHARACTERS] != b[:_COMPARED_CHARACTERS]]
     if 2 * len(unlike) > len(pairs):
         raise RuntimeError(
             f"the servers begin {len(unlike)} of {len(pairs)} greedy texts differently, such as "

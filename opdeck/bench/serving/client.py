@@ -1,7 +1,7 @@
-"""A client of many connections on one thread.
+"""An HTTP client that runs many connections on one thread.
 
-It shares the cores with the server, so it only notes bytes and when they came. `replies` reads
-them afterwards. It connects to loopback alone, and knows no proxy.
+It shares the cores with the server, so it only records the bytes and their arrival times, which
+`replies.py` parses afterwards. It connects only to loopback, and ignores proxy settings.
 """
 
 import json
@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 HOST = "127.0.0.1"
 Body = Mapping[str, object]
 _CHAT = "/v1/chat/completions"
-_LONGEST_SILENCE = 300.0  # of a server on all connections, in seconds
+_TIMEOUT_SECONDS = 300.0  # for a server that sends nothing on any connection
 
 
 @dataclass(eq=False)
@@ -22,23 +22,23 @@ class Exchange:
     """One request, on a connection of its own."""
 
     sent: float
-    pieces: list[tuple[float, bytes]] = field(default_factory=list)  # each with when it came
+    pieces: list[tuple[float, bytes]] = field(default_factory=list)  # with arrival times
     is_open: bool = True
 
 
 class Client:
-    def __init__(self, port: int, longest_silence: float = _LONGEST_SILENCE) -> None:
-        self._port, self._longest_silence = port, longest_silence
+    def __init__(self, port: int, timeout_seconds: float = _TIMEOUT_SECONDS) -> None:
+        self._port, self._timeout_seconds = port, timeout_seconds
         self._selector = selectors.DefaultSelector()
         self._sockets: dict[Exchange, socket.socket] = {}
-        self._heard = time.perf_counter()
+        self._last_received = time.perf_counter()
 
     def __enter__(self) -> "Client":
         return self
 
     def __exit__(self, *_: object) -> None:
         for exchange in list(self._sockets):
-            self.hang_up(exchange)
+            self.disconnect(exchange)
         self._selector.close()
 
     def send(self, body: Body | None, path: str = _CHAT) -> Exchange:
@@ -47,34 +47,34 @@ class Client:
         head = (
             f"{'GET' if body is None else 'POST'} {path} HTTP/1.1\r\nHost: {HOST}:{self._port}\r\n"
             f"Content-Type: application/json\r\nContent-Length: {len(content)}\r\n"
-            "Connection: close\r\n\r\n"  # so an answer's end shows without reading the answer
+            "Connection: close\r\n\r\n"  # marks the response's end without any parsing
         )
         exchange = Exchange(time.perf_counter())
-        connection = socket.create_connection((HOST, self._port), self._longest_silence)
+        connection = socket.create_connection((HOST, self._port), self._timeout_seconds)
         self._sockets[exchange] = connection
         self._selector.register(connection, selectors.EVENT_READ, exchange)
         connection.sendall(head.encode() + content)
         return exchange
 
     def receive(self, timeout: float = 1.0) -> list[Exchange]:
-        """Those that got more bytes, or that the server has closed."""
+        """Returns the exchanges that got more bytes, or that the server has closed."""
         changed = [key.data for key, _ in self._selector.select(timeout)]
         if changed:
-            self._heard = time.perf_counter()
-        elif time.perf_counter() - self._heard > self._longest_silence:
-            raise TimeoutError(f"the server has sent nothing for {self._longest_silence:g} s")
+            self._last_received = time.perf_counter()
+        elif time.perf_counter() - self._last_received > self._timeout_seconds:
+            raise TimeoutError(f"the server has sent nothing for {self._timeout_seconds:g} s")
         for exchange in changed:
             try:
                 data = self._sockets[exchange].recv(1 << 16)
             except ConnectionError:
-                data = b""  # reading the answer will show if it is whole
+                data = b""  # parsing the response will show whether it is complete
             if data:
                 exchange.pieces.append((time.perf_counter(), data))
             else:
-                self.hang_up(exchange)
+                self.disconnect(exchange)
         return changed
 
-    def hang_up(self, exchange: Exchange) -> None:
+    def disconnect(self, exchange: Exchange) -> None:
         connection = self._sockets.pop(exchange)
         self._selector.unregister(connection)
         connection.close()
@@ -82,7 +82,7 @@ class Client:
 
 
 def exchange_all(port: int, bodies: Sequence[Body | None], path: str = _CHAT) -> list[Exchange]:
-    """Sends them together, and waits for every answer."""
+    """Sends the requests concurrently, and waits for every response."""
     with Client(port) as client:
         exchanges = [client.send(body, path) for body in bodies]
         while any(exchange.is_open for exchange in exchanges):

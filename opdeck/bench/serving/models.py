@@ -1,4 +1,4 @@
-"""What the servers open."""
+"""The models that the servers load."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,7 @@ MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "1B")
 class Model(NamedTuple):
     name: str
     path: Path  # on the disk, so that no server has anything to fetch
-    quantize: str | None
+    quantize: str | None  # None for a GGUF file of random weights
 
     @property
     def is_random(self) -> bool:
@@ -34,7 +34,7 @@ class Model(NamedTuple):
 
 
 def prepare(source: str, folder: Path) -> Model:
-    """One of `SHAPES` is a Q4_K_M file of random weights. Any other model runs in int8."""
+    """A name in `SHAPES` gives a Q4_K_M file of random weights. Any other model runs in int8."""
     if source in SHAPES:
         path = folder / "Q4_K_M.gguf"
         write_random_llama(path, SHAPES[source], "Q4_K_M", has_tokenizer=True)

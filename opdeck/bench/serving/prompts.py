@@ -1,4 +1,4 @@
-"""Chats of given lengths in tokens, which begin alike only where they are meant to."""
+"""Chats of given lengths in tokens, which share a prefix only if they are given one."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ class Prompts:
         self._numbers = iter(self._random.sample(range(10_000, 100_000), 10_000))
 
     def passage(self, tokens: int) -> str:
-        """It begins with a number that no other has."""
+        """A text of that length. It begins with a unique number, which defeats prefix caching."""
         number = f"{next(self._numbers)}:"
         rest = tokens - len(self._tokenizer.encode(number, add_special_tokens=False))
         start = self._random.randrange(len(self._ids) - rest)
         return number + str(self._tokenizer.decode(self._ids[start : start + rest]))
 
     def chat(self, tokens: int, system: str | None = None) -> Chat:
-        """A question of that length. Unless it is given, the system prompt is its own and short."""
+        """A chat whose question has that length. The default system prompt is short and unique."""
         system = system or f"{next(self._numbers)}: Go on with the text."
         return [
             {"role": "system", "content": system},

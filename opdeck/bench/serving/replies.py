@@ -1,4 +1,4 @@
-"""Reads the answers that the client has noted, and sums up their times."""
+"""Parses the responses that the client has recorded, and computes throughput and latency."""
 
 import itertools
 import json
@@ -13,7 +13,7 @@ from .client import Exchange
 
 
 class ReplyError(RuntimeError):
-    """A server refused a request, or its answer is not whole."""
+    """A server refused a request, or its response is incomplete."""
 
 
 class Reply(NamedTuple):
@@ -61,7 +61,7 @@ def _reply(
 
 
 def _events(exchange: Exchange) -> Iterator[tuple[float, bytes]]:
-    """The data of each server-sent event, with the time at which its line was whole."""
+    """The data of each server-sent event, with the time at which its line was complete."""
     rest = b""
     for arrival, data in _content(exchange):
         *lines, rest = (rest + data).split(b"\n")
@@ -90,8 +90,8 @@ def _content(exchange: Exchange) -> list[tuple[float, bytes]]:
     return content
 
 
-def seconds_a_token(replies: Sequence[Reply]) -> float:
-    """From the first request to the last answer, so with the prompts."""
+def seconds_per_token(replies: Sequence[Reply]) -> float:
+    """Measured from the first request to the last answer, so it includes the prefill."""
     seconds = max(reply.ended for reply in replies) - min(reply.sent for reply in replies)
     return seconds / sum(reply.new_tokens for reply in replies)
 
@@ -101,7 +101,10 @@ def first_token_seconds(replies: Sequence[Reply]) -> list[float]:
 
 
 def latencies(replies: Sequence[Reply]) -> dict[str, float]:
-    """A 99th percentile is a time that was measured: of fewer than 100, the longest."""
+    """Time to first token, and between tokens.
+
+    The 99th percentile is not interpolated, so of fewer than 100 samples it is the longest.
+    """
     gaps = [b - a for reply in replies for a, b in itertools.pairwise(reply.arrivals)]
     figures: dict[str, float] = {}
     for name, seconds in (("first token", first_token_seconds(replies)), ("between", gaps)):

@@ -31,7 +31,7 @@ class Server(NamedTuple):
     model: str  # the name that its requests give
 
     def stream(self, bodies: Sequence[Body]) -> list[Reply]:
-        """One client for each, all at once."""
+        """Sends the requests concurrently, each as a stream."""
         whole = [{"model": self.model, **body, **STREAM} for body in bodies]
         return [read_stream(exchange) for exchange in exchange_all(self.port, whole)]
 
@@ -46,11 +46,11 @@ def opdeck_server(source: Path, *options: object) -> AbstractContextManager[Serv
 def llama_server(
     program: str, file: Path, slots: int, context: int, *options: object
 ) -> AbstractContextManager[Server]:
-    """`context` is each slot's."""
+    """`context` is the number of tokens in each slot."""
     command = [
         *(program, "--model", file, "--threads", torch.get_num_threads()),
         *("--parallel", slots, "--ctx-size", slots * context, "--cont-batching", "--cache-prompt"),
-        *("--cache-ram", 0),  # each slot keeps its prompt, and none is copied aside at a cost
+        *("--cache-ram", 0),  # only the slots cache prompts, so no time goes into copying them
         *("--samplers", "top_k;temperature;top_p"),  # as transformers filters, with no min-p
         *("--spec-type", "none", "--no-webui", "--log-verbosity", 1, "--offline"),
     ]
@@ -59,9 +59,9 @@ def llama_server(
 
 @contextlib.contextmanager
 def running(name: str, command: Sequence[object]) -> Iterator[Server]:
-    """The command gets `--host` and `--port`."""
+    """Runs the command with `--host` and `--port`, and yields once the server is healthy."""
     port = _free_port()
-    with tempfile.TemporaryFile() as log, _unwinding_when_terminated():
+    with tempfile.TemporaryFile() as log, _exiting_cleanly_on_sigterm():
         process = subprocess.Popen(
             [*map(str, command), "--host", HOST, "--port", str(port)],
             stdin=subprocess.DEVNULL,
@@ -119,7 +119,7 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
 
 
 @contextlib.contextmanager
-def _unwinding_when_terminated() -> Iterator[None]:
+def _exiting_cleanly_on_sigterm() -> Iterator[None]:
     """By default SIGTERM ends Python at once, which would leave the server running."""
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

@@ -28,10 +28,8 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
     for shape in [(512, 512)] if options.quick else [(4096, 4096), (14336, 4096)]:
         products = _products(random_tensor(*shape, dtype=_DTYPE))
         for inputs in (1,) if options.quick else (1, 16, 512):
-            name, x = (
-                f"{inputs} × {shape[1]} to {shape[0]}",
-                random_tensor(inputs, shape[1], dtype=_DTYPE),
-            )
+            name = f"{inputs} × {shape[1]} to {shape[0]}"
+            x = random_tensor(inputs, shape[1], dtype=_DTYPE)
             calls = {
                 label: _checked(label, layers, x, products["bf16"][0](x))
                 for label, layers in products.items()

@@ -1,6 +1,7 @@
 """`opdeck serve` under load on the CPU, beside llama-server. It runs only when it is named.
 
-Both run as subprocesses on loopback, with torch's number of threads.
+Both run as subprocesses on loopback, with torch's number of threads. Without llama-server,
+opdeck is measured alone. It needs the serve and gguf extras.
 """
 
 import argparse
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--only",
         action="append",
-        choices=[*race.WORK, _SOAK],
+        choices=[*race.WORKLOADS, _SOAK],
         help="`one` or `eight` greedy clients, eight that are `sampling`, the first token after "
         "a cached `prefix`, or a `soak` test under 64 clients that checks each answer and the "
         "server's memory; may be repeated (default: all but the soak)",
@@ -56,8 +57,8 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
         raise RuntimeError("this suite measures the CPU: set DS_ACCELERATOR=cpu")
     quiet_transformers()
     require("h11", "serve")
-    chosen = options.only or race.WORK
-    works = [work for name, work in race.WORK.items() if name in chosen]
+    chosen = options.only or race.WORKLOADS
+    works = [work for name, work in race.WORKLOADS.items() if name in chosen]
     if options.quick:
         works = [work._replace(new_tokens=min(work.new_tokens, _QUICK_TOKENS)) for work in works]
     program = _find_peer(options.llama_cpp) if works else None
@@ -65,7 +66,9 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
         with tempfile.TemporaryDirectory() as folder:
             model = prepare(source, Path(folder))
             prompts = Prompts(opdeck.load_tokenizer(model.path))
-            rounds = 1 if options.quick else _ROUNDS_AT_REAL_SIZES if model.is_random else _ROUNDS
+            rounds = _ROUNDS_AT_REAL_SIZES if model.is_random else _ROUNDS
+            if options.quick:
+                rounds = 1
             if works:
                 yield from race.run(model, prompts, works, rounds, program, Path(folder))
             if _SOAK in chosen:
