@@ -54,7 +54,8 @@ def load_model(
 
     A float checkpoint is treated as by `inject_model`, but is quantized and sharded as it is read.
     A quantized one is not quantized again. Unlike in `from_pretrained`, a missing or misshapen
-    tensor is an error, and an unused one gives a warning.
+    tensor is an error, and so is an unused one inside a layer. Other unused tensors, such as
+    another head's, give a warning.
 
     Args:
         source: A folder or a hub name, with a float, opdeck, GPTQ, AWQ or compressed-tensors
@@ -73,8 +74,9 @@ def load_model(
         loss_parallel: As for `inject_model`.
 
     Raises:
-        ValueError: If opdeck quantized the checkpoint, and `quantize` or `exclude` asks for
-            something else.
+        ValueError: If the checkpoint is damaged, does not fit its configuration, or has a
+            quantization setting that opdeck cannot apply. Also if opdeck quantized it, and
+            `quantize` or `exclude` asks for something else.
     """
     parallel = ParallelConfig(
         injection_policy, tp_size, device_mesh, sequence_parallel, loss_parallel

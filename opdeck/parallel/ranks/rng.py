@@ -2,6 +2,9 @@
 
 Dropout on replicated activations must be the same on every rank. Dropout on a rank's own heads or
 positions must be independent of the other ranks', and may draw more numbers on some ranks.
+
+A compiled graph cannot switch streams, so there the ranks draw the same masks for their own heads.
+A compiled training call raises `ValueError` if that leaves their generators in different states.
 """
 
 import ctypes

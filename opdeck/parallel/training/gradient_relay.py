@@ -47,9 +47,7 @@ class GradientRelay(Method):
         self._reducer, self._group, self._shards = ddp.reducer, ddp.process_group, shards
         self._numbers = {parameter: number for number, parameter in enumerate(shards)}
         self._device = next(iter(shards.values())).device
-        self._overlaps: bool | None = (
-            None  # whether reducing overlaps backward; set in the first pass
-        )
+        self._overlaps: bool | None = None  # with backward; the first backward pass decides
         self._is_syncing = False  # false under `no_sync`
         self._reset()
         for parameter in shards:

@@ -75,6 +75,7 @@ def create_app(state: State) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
+        """The status, the number of accepted sequences, and the fields of the batcher's `Load`."""
         status = state.status
         load = state.thread.load._asdict() if state.has_loaded else {}
         report = {"status": status, "sequences": state.open_sequences, **load}

@@ -1,4 +1,8 @@
-"""`save_pretrained` for a tensor-parallel model: the ordinary folder, gathered a file at a time."""
+"""`save_pretrained` for a tensor-parallel model: the ordinary folder, gathered a file at a time.
+
+A quantized layer whose shards end inside a block of 32 codes, or that has act-order groups, is
+saved as floats with the same values.
+"""
 
 import re
 from collections.abc import Callable, Iterator

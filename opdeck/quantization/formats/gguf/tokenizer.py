@@ -175,6 +175,7 @@ def _added_tokens(vocabulary: Vocabulary) -> list[tuple[int, str]]:
 
 def _register_added_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary, model_name: str) -> None:
     # Phi-3's added tokens strip the white space after them. llama.cpp goes by the model's name.
+    # It strips only ASCII's white space, whereas this follows the model's own tokenizer.
     is_phi3 = re.search("phi-?3", model_name.lower()) is not None
     tokens = [
         AddedToken(

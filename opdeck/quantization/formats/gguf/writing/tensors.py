@@ -4,7 +4,7 @@ In order of preference, a quantized weight is written as:
 
 1. the smallest block type that holds its values exactly;
 2. the smallest that holds its codes once their scales are rounded to fp16, as for opdeck's int8,
-with a relative error of about 0.02%;
+   with a relative error of about 0.02%;
 3. Q8_0, quantized again, as for act-order GPTQ, with an error of about 0.6%.
 
 It is written as floats if its width is no multiple of 32, or if its scales are beyond fp16's range.
