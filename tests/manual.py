@@ -5,8 +5,10 @@ A block's opening fence says how it is tested:
     ```python                   It runs, in one program with the page's other blocks.
     ```sh                       It runs in bash, at that point of the program.
     ```LANGUAGE title="a/b.py"  It is that whole file, which a later block uses.
-    ```LANGUAGE test="FILE"     That file of tests runs it, since it needs a server or a device.
+    ```LANGUAGE test="FILE"     That file of tests gets it from `blocks_tested_by`, and checks it.
     ```sh run="no"              It installs, builds or measures. Its names and options are checked.
+
+A `text` or `json` block shows output, which is not compared with the program's.
 """
 
 import re
@@ -33,8 +35,27 @@ def blocks_of(page):
     ]
 
 
+def blocks_tested_by(test_file):
+    name = name_of(Path(test_file))
+    return [block for page in PAGES for block in blocks_of(page) if block.marks.get("test") == name]
+
+
 def files_of(page):
     return {block.marks["title"]: block.text for block in blocks_of(page) if "title" in block.marks}
+
+
+def program_of(page):
+    """The page's unmarked blocks, as one Python program."""
+    steps = []
+    for block in blocks_of(page):
+        if block.marks:
+            continue
+        if block.language == "python":
+            steps.append(block.text)
+        elif block.language == "sh":
+            command = ["bash", "-e", "-o", "pipefail", "-c", block.text]
+            steps.append(f"__import__('subprocess').run({command!r}, check=True)\n")
+    return "\n".join(steps)
 
 
 def name_of(page):

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from manual import blocks_tested_by
 from support import ROOT, pip_install, run, run_python
 
 from opdeck.cli import main
@@ -235,3 +236,8 @@ def test_a_new_ops_cuda_library_builds_into_the_cache(site, tmp_path):
     """
     settings = {"TORCH_CUDA_ARCH_LIST": "8.0", "OPDECK_CACHE_DIR": tmp_path, "CUDA_HOME": None}
     run_python(code, PYTHONPATH=site, **settings)
+
+
+def test_the_manual_shows_a_new_backends_entry_point(tmp_path):
+    (shown,) = blocks_tested_by(__file__)
+    assert shown.text in (write_package("backend", "nova", tmp_path) / "pyproject.toml").read_text()

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import yaml
+from manual import blocks_tested_by
 from support import ROOT
 
 from opdeck.cli import main
@@ -185,9 +186,12 @@ def test_it_says_which_extra_it_needs(port, monkeypatch):
     assert "'port' extra" in err
 
 
-def test_the_pre_commit_hook_runs_the_command(port, tmp_path):
+def test_the_pre_commit_hooks_run_the_command(port, tmp_path):
     [hook] = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())
-    program, *arguments = shlex.split(hook["entry"])
-    assert (program, main([*arguments, str(write(tmp_path / "a.py"))])) == ("opdeck", 1)
+    [in_manual] = blocks_tested_by(__file__)
+    [local_hook] = yaml.safe_load(in_manual.text)["repos"][0]["hooks"]
+    for entry in (hook["entry"], local_hook["entry"]):
+        program, *arguments = shlex.split(entry)
+        assert (program, main([*arguments, str(write(tmp_path / "a.py"))])) == ("opdeck", 1)
     extra = f'port = ["{hook["additional_dependencies"][0]}"]'
     assert extra in (ROOT / "pyproject.toml").read_text()

@@ -5,23 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from manual import PAGES, ROOT, blocks_of, files_of, name_of
+from manual import PAGES, ROOT, files_of, name_of, program_of
 from support import run
 
 from opdeck.cli.new import write_package
-
-
-def program_of(page):
-    steps = []
-    for block in blocks_of(page):
-        if block.marks:
-            continue
-        if block.language == "python":
-            steps.append(block.text)
-        elif block.language == "sh":
-            command = ["bash", "-e", "-o", "pipefail", "-c", block.text]
-            steps.append(f"__import__('subprocess').run({command!r}, check=True)\n")
-    return "\n".join(steps)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if program_of(page)], ids=name_of)

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 import tomllib
-from manual import MANUAL, PAGES, ROOT, blocks_of, name_of
+from manual import MANUAL, PAGES, ROOT, blocks_of, files_of, name_of, program_of
 from support import run
 
 from opdeck.cli import make_parser
@@ -21,13 +21,25 @@ def targets():
     return re.search(r"^\.PHONY: (.*)", rules, re.MULTILINE)[1].split()
 
 
+def is_used(file_name, page):
+    """Whether the page's program names the file or its package, or installs the folder."""
+    assert re.fullmatch(r"\S+\.\w+", file_name), "a title is a file's name"
+    program, module = program_of(page), re.split(r"[/.]", file_name)[0]
+    if re.search(r"pip install .*\.", program) and "pyproject.toml" in files_of(page):
+        return True
+    return bool(module) and (
+        file_name in program or re.search(rf"(import|from) {module}\b", program)
+    )
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_every_block_is_run_checked_or_output(page):
+    assert not re.search(r"^[ >]+```|^~~~", page.read_text("utf-8"), re.MULTILINE), "a hidden block"
     for block in blocks_of(page):
         if "test" in block.marks:
-            assert name_of(page) in (ROOT / block.marks["test"]).read_text()
+            assert "blocks_tested_by(__file__)" in (ROOT / block.marks["test"]).read_text("utf-8")
         elif "title" in block.marks:
-            assert re.fullmatch(r"\S+\.\w+", block.marks["title"]), "a title is a file's name"
+            assert is_used(block.marks["title"], page), block.marks["title"]
         elif block.marks:
             assert (block.language, block.marks) == ("sh", {"run": "no"})
         else:
@@ -37,12 +49,14 @@ def test_every_block_is_run_checked_or_output(page):
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_commands_that_are_not_run_have_valid_options(page):
     for block in blocks_of(page):
-        if block.marks.get("run") != "no":
+        if block.language != "sh" or not block.marks:
             continue
         for line in block.text.replace("\\\n", " ").splitlines():
             words = shlex.split(line, comments=True)
             while words and re.match(r"\w+=", words[0]):
                 del words[0]
+            if words[:1] == ["torchrun"] and "-m" in words:
+                words = words[words.index("-m") + 1 :]
             if words[:1] == ["opdeck"]:
                 make_parser().parse_args(words[1:])
 

@@ -10,7 +10,7 @@ import sys
 import openai
 import pytest
 import torch
-from manual import ROOT, blocks_of
+from manual import blocks_tested_by
 from parallel.comparing import TIED_LLAMA
 from parallel.tiny_models import build
 from support import environment
@@ -88,8 +88,7 @@ def completions_of(process):
 def test_it_serves_under_torchrun_and_finishes_what_it_has_begun(saved):
     """It is launched as the manual shows, but on a tiny model."""
     folder, expected = saved
-    blocks = blocks_of(ROOT / "docs/models/serving.md")
-    (words,) = [block.text.split() for block in blocks if block.text.startswith("torchrun")]
+    (words,) = [block.text.split() for block in blocks_tested_by(__file__)]
     torchrun = ("-m", "torch.distributed.run", *words[1 : words.index("-m")])
     with started(folder, *torchrun) as launcher:
         completions, shown = completions_of(launcher)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from manual import blocks_of
+from manual import blocks_of, blocks_tested_by, files_of
 from support import ROOT, run, run_python
 
 from opdeck.port.rewriting import port
@@ -124,11 +124,11 @@ def test_a_librarys_files_compile_after_fix_and_then_stay(library):
 
 
 def test_the_manuals_examples_are_what_the_command_does(tmp_path):
-    blocks = blocks_of(ROOT / "docs/accelerator/porting.md")
-    before, after = (block.text for block in blocks if block.language == "python")
-    assert port(before.encode(), fix=True).data.decode() == after
+    page = ROOT / "docs/accelerator/porting.md"
+    (after,) = blocks_tested_by(__file__)
+    assert port(files_of(page)["train.py"].encode(), fix=True).data.decode() == after.text
 
-    (listing,) = (block.text for block in blocks if block.language == "text")
+    (listing,) = (block.text for block in blocks_of(page) if block.language == "text")
     (tmp_path / "train.py").write_text("import torch\ntorch.nn.DataParallel(model)\n")
     done = run(sys.executable, "-m", "opdeck", "port", "train.py", cwd=tmp_path, check=False)
     assert (done.returncode, done.stdout) == (1, listing)

@@ -10,11 +10,10 @@ import sys
 import openai
 import pytest
 import torch
-from manual import blocks_of
+from manual import blocks_tested_by
 from serving import save_tiny
-from support import ROOT, environment, run_python
+from support import environment, run_python
 
-BLOCKS = blocks_of(ROOT / "docs/models/serving.md")
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -45,13 +44,14 @@ def no_proxy(monkeypatch):
 def test_the_manuals_examples(capsys):
     from sentence_transformers import SentenceTransformer
 
-    code = "\n".join(block.text for block in BLOCKS if block.language == "python")
-    commands = "".join(block.text for block in BLOCKS if block.language == "sh")
+    blocks = blocks_tested_by(__file__)
+    code = "\n".join(block.text for block in blocks if block.language == "python")
+    commands = "".join(block.text for block in blocks if block.language != "python")
     with contextlib.ExitStack() as stack:
         paths = []
-        for line in re.findall(r"^opdeck (serve .*)", commands, re.MULTILINE):
-            *arguments, flag, port = shlex.split(line)
-            assert flag == "--port"
+        for line in commands.splitlines():
+            program, *arguments, flag, port = shlex.split(line)
+            assert (program, flag) == ("opdeck", "--port")
             _, lines = stack.enter_context(command(*arguments))
             code = code.replace(f"http://127.0.0.1:{port}/v1", lines["ready"])
             paths.append(lines["path"])
