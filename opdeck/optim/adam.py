@@ -28,8 +28,8 @@ class FusedAdam(FusedOptimizer, torch.optim.Adam):
     tensor at a time there.
 
     Args:
-        lr: The learning rate. A tensor is read by the kernel, so a captured graph sees it change.
-            Tensors as `betas` are read on the host.
+        lr: The learning rate. A tensor on the parameters' device is read by the kernel, so a
+            captured graph sees it change. Tensors as `betas` are read on the host.
         foreach: Kept in the state dict, and otherwise ignored. So is `capturable`.
         differentiable: Must be false.
         fused: The kernel runs either way. With `fused=True`, or with any fp16 parameter, it also

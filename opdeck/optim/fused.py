@@ -13,6 +13,7 @@ from torch.optim.optimizer import StateDict
 from opdeck._utils.pickles import Versioned
 from opdeck._utils.tensors import is_dtensor
 from opdeck._utils.torch_internals import disable_dynamo
+from opdeck.op_builder.contract.target import target_for
 from opdeck.ops._common.optimizers.operators import Operators
 from opdeck.ops._common.optimizers.update import Update
 
@@ -95,6 +96,8 @@ class FusedOptimizer(Versioned, torch.optim.Optimizer):
         batches = [
             batch for n in range(len(self.param_groups)) for batch in self._plan(n, additions)
         ]
+        if additions:
+            _refuse_new_state_in_capture(additions)
         # An update checks its arguments before it writes. So the largest goes first, and only the
         # others need a separate check.
         batches.sort(key=lambda batch: -len(batch.update.lists[0]))
@@ -200,6 +203,15 @@ def _by_kind(params: list[Tensor]) -> list[list[Tensor]]:
     for param in params:
         alike[param.device, param.dtype, type(param)].append(param)
     return list(alike.values())
+
+
+def _refuse_new_state_in_capture(params: Iterable[Tensor]) -> None:
+    device_types = {param.device.type for param in params}
+    if any(target_for(device_type).is_capturing() for device_type in device_types):
+        raise RuntimeError(
+            "opdeck: this step creates the optimizer's state, which each replay of the captured "
+            "graph would reset to zero: take one step before the capture"
+        )
 
 
 def require_not_negative(**numbers: float | Tensor) -> None:

@@ -233,6 +233,23 @@ def test_a_captured_step_follows_a_tensor_rate(shapes):
     assert_close(a, b)
 
 
+@each_size
+def test_the_first_step_is_not_captured_since_a_replay_would_reset_the_state(shapes):
+    accelerator = get_accelerator()
+    a, b = twins(shapes)
+    ours = FusedAdamW(a)
+    for param in a:
+        param.grad = torch.ones_like(param)
+    with (
+        pytest.raises(RuntimeError, match="take one step before the capture"),
+        accelerator.capture_to_graph(accelerator.create_graph()),
+    ):
+        ours.step()
+    assert not ours.state
+    train(ours, torch.optim.AdamW(b))
+    assert_close(a, b)
+
+
 def test_a_compiled_step():
     a, b = twins(MANY)
     ours = FusedAdamW(a, lr=0.1)
