@@ -14,8 +14,16 @@ class RowOptimizer(Versioned, Optimizer):
 
     Its one parameter group holds `lr`, `eps`, `betas` and `weight_decay`, which the tables read at
     each update, so any learning rate scheduler can drive it. Its state dict has only these
-    settings. The moments are in the state dict of the tables.
+    settings. The moments are in the state dict of the tables. A captured graph keeps the settings
+    that it was captured with.
     """
+
+    # Until this is true, a scheduler warns that it was stepped before the optimizer.
+    _opt_called = False
+
+    def mark_stepped(self) -> None:
+        """Tell schedulers that a backward pass has taken a step."""
+        self._opt_called = True
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         """Only call `closure`, if given. The backward pass has already updated the rows."""

@@ -227,10 +227,11 @@ class TrainableEmbeddingBags(TrainableModule):
         """Look up a request, as `TableBatchedEmbedding.forward` does. The result is float32.
 
         A call takes fewer than `2**31` indices. A bad index or offset raises here, which waits for
-        the device; in a captured graph it is a device-side assertion. `per_sample_weights` may
-        require a gradient, and the call then saves a copy of the rows that it read. On a CPU or
-        GPU, time and memory grow with the number of indices and not with the tables' size. A device
-        with no kernel takes time in proportion to the indices times the number of tables.
+        the device. In a captured graph it is a device-side assertion, so the CPU's graphs cannot
+        capture the call. `per_sample_weights` may require a gradient, and the call then saves a
+        copy of the rows that it read. On a CPU or GPU, time and memory grow with the number of
+        indices and not with the tables' size. A device with no kernel takes time in proportion to
+        the indices times the number of tables.
         """
         return outside_graphs(self._look_up)(indices, offsets, per_sample_weights)
 
@@ -285,6 +286,7 @@ class TrainableEmbeddingBags(TrainableModule):
         tables, moments, steps = self._tables(), self._moments(), self._buffers["steps"]
         assert steps is not None
         gradients = gathered.joined(tables)
+        self.optimizer.mark_stepped()
 
         def step() -> None:
             for gradient in gradients:

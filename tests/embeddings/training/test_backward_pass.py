@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from opdeck.nn import CachedEmbeddingBags, TrainableEmbeddingBags
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant", "ignore:Detected call of")
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant")
 ROWS = torch.linspace(-1, 1, 12).view(4, 3)
 FIRST, SECOND = ((torch.tensor(rows), torch.tensor([0, 2])) for rows in ([0, 1], [1, 2]))
 assert_same = partial(assert_close, rtol=0, atol=0)
@@ -301,6 +301,7 @@ def test_a_lookup_adds_one_leaf_to_the_graph_for_any_number_of_tables():
     assert sum(edge is not None for edge, _ in node.next_functions) == 1
 
 
+@pytest.mark.filterwarnings("error:Detected call of")
 def test_a_scheduler_reaches_through_the_cache():
     host = one_table()
     schedule, tables = torch.optim.lr_scheduler.ExponentialLR(host.optimizer, 0.5), cached(host)
