@@ -191,7 +191,7 @@ HINT = re.compile(
     r"(?<![a-zA-Z_])(cuda|nccl)(?![\w])|s_cuda\b|cuda_(is_)?available"
     r"|CUDA_VISIBLE_DEVICES|\.CUDA\b|CUDAExtension|\bDataParallel\b"
     r"|is_nccl_available|Backend\.NCCL|GroupNCCL|_C\._cuda|GradScaler|pin_memory|record_stream"
-    r"|device_ids?\s*=|output_device\s*=|device_map\s*=\s*\{"
+    r"|device_ids?\s*=|output_device\s*=|device_map\s*=\s*\{|fork_rng|capturable\s*="
     r"|(device\s*=|\.to\(|\.device\()\s*(\d|[\w.]*(?i:rank|gpu|(gpu|device)_(id|idx|index))\b)"
     rf"|\.({'|'.join(ATTRIBUTES)})\b|(import|from)\s[\w\s,]*?\b({'|'.join(LIBRARIES)})\b"
 )

@@ -70,6 +70,10 @@ def _use_of(source: Source, node: cst.BaseExpression) -> Use | None:
     call = source.call_of(node)
     if call and name in _SCALERS:
         return _scaler_with_no_device(source, call)
+    if call and name == "torch.random.fork_rng":
+        return _fork_rng(source, call)
+    if call and name.startswith("torch.optim."):
+        return _capturable_optimizer(call)
     short = rules.SUBMODULES.sub("", name).removeprefix(_CUDA) if name.startswith(_CUDA) else ""
     if short in rules.CLASSES and (short not in rules.AMP or _is_type(source, node)):
         return Use(node, lambda _: expression(source, f"{source.torch}.{rules.CLASSES[short]}"))
@@ -229,3 +233,41 @@ def _scaler_with_no_device(source: Source, call: cst.Call) -> Use | None:
         return call.with_changes(args=[device, *call.args])
 
     return Use(call, rewrite, kind=Kind.PRECISION)
+
+
+def _fork_rng(source: Source, call: cst.Call) -> Use | None:
+    """Its devices are CUDA's by default. For the CPU, which it always forks, it takes none."""
+    if any(each.star for each in call.args) or any(not each.keyword for each in call.args[1:]):
+        return None  # its arguments cannot be told apart
+    named = call.with_changes(args=with_keywords(call.args, ["devices"]))
+    devices, device_type = keyword(named, "devices"), keyword(named, "device_type")
+    if device_type and source.code(device_type.value).strip("'\"") != "cuda":
+        return None
+    if not (devices or device_type) or (devices and source.code(devices.value) in ("[]", "()")):
+        return None
+
+    def rewrite(call: cst.Call) -> cst.Call:
+        call = call.with_changes(args=with_keywords(call.args, ["devices"]))
+        given = keyword(call, "devices")
+        value = given.value if given else cst.Name("None")
+        value = in_parentheses(value) if isinstance(value, cst.IfExp) else value
+        new = {
+            "devices": cst.IfExp(expression(source, rules.IS_NOT_CPU), value, cst.List([])),
+            "device_type": expression(source, "{acc}.device_type"),
+        }
+        arguments = [
+            each.with_changes(value=new.pop(last_name(each.keyword), each.value))
+            for each in call.args
+        ]
+        arguments += [keyword_argument(*item) for item in new.items()]
+        return call.with_changes(args=arguments)
+
+    return Use(call, rewrite)
+
+
+def _capturable_optimizer(call: cst.Call) -> Use | None:
+    switched_on = {last_name(each.keyword) for each in call.args if last_name(each.value) == "True"}
+    if "capturable" not in switched_on or "fused" in switched_on:
+        return None
+    advice = "the same with fused=True, or an optimizer of opdeck.optim"
+    return Use(call, advice, "torch refuses capturable=True on a CPU")

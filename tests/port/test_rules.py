@@ -113,6 +113,17 @@ REWRITTEN = {
     "@torch.cuda.amp.custom_bwd\ndef f(): ...": (
         "@torch.amp.custom_bwd(device_type=ACC.device_type)\ndef f(): ..."
     ),
+    "torch.random.fork_rng([i], enabled=on)": (
+        f"torch.random.fork_rng(devices=[i] if {NOT_CPU} else [], enabled=on, "
+        "device_type=ACC.device_type)"
+    ),
+    'torch.random.fork_rng(device_type="cuda")': (
+        f"torch.random.fork_rng(device_type=ACC.device_type, devices=None if {NOT_CPU} else [])"
+    ),
+    "torch.random.fork_rng(devices=[torch.cuda.current_device()])": (
+        f"torch.random.fork_rng(devices=[ACC.current_device()] if {NOT_CPU} else [], "
+        "device_type=ACC.device_type)"
+    ),
     # Ranks
     'dist.init_process_group("nccl")': "dist.init_process_group(ACC.communication_backend_name())",
     "backend = dist.Backend.NCCL": "backend = ACC.communication_backend_name()",
@@ -295,6 +306,7 @@ LEFT = {
     "def f(x): return x.cuda()\ntorch.jit.script(f)": "TorchScript",
     'print(f"{torch.cuda.memory_allocated()=}")': "prints this code",
     "(x  # why\n  .pin_memory())": "comment",
+    "torch.optim.AdamW(p, capturable=True)": "on a CPU",
 }
 
 
@@ -319,6 +331,9 @@ def test_an_unsafe_use_is_listed_and_left(code):
         "import tvm\ntvm.cuda(0)",
         "def f(torch): torch.cuda.synchronize()",
         "torch.backends.cuda.matmul.allow_tf32 = True",
+        "torch.random.fork_rng(), torch.random.fork_rng([]), torch.random.fork_rng(devices=[])",
+        "torch.random.fork_rng([x.device], device_type=x.device.type)",
+        "torch.optim.AdamW(p, capturable=True, fused=True)",
         "torch.optim.AdamW(p, fused=True), Loader(d, pin_memory=False)",
         f"{DDP}(m, device_ids=None), f(device_ids=[0]), f(device=0), x.to(dtype)",
         f"ids = None\nif gpu: ids = [0]\n{DDP}(m, device_ids=ids)",
