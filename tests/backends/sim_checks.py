@@ -197,6 +197,29 @@ def test_the_host_cannot_wait_during_a_capture(sim):
     assert x.tolist() == [1, 1]
 
 
+@pytest.mark.parametrize("capturable", [False, True])
+def test_a_captured_optimizer_step_is_right_or_refused(sim, capturable):
+    def stepped(device, **options):
+        parameter = torch.ones(3, device=device, requires_grad=True)
+        parameter.grad = torch.ones(3, device=device)
+        (optimizer := torch.optim.AdamW([parameter], lr=0.1, **options)).step()
+        return parameter, optimizer
+
+    (expected, eager), graph = stepped("cpu"), sim.create_graph()
+    parameter, optimizer = stepped("sim", capturable=capturable)
+    if not capturable:
+        with pytest.raises(RuntimeError, match="capturable=True"), sim.capture_to_graph(graph):
+            optimizer.step()
+        optimizer.step()  # which is allowed again outside the capture
+        return
+    with sim.capture_to_graph(graph):
+        optimizer.step()
+    for _ in range(3):
+        sim.replay_graph(graph)
+        eager.step()
+    torch.testing.assert_close(parameter.cpu(), expected)
+
+
 def test_tensors_can_be_copied_saved_resized_and_conjugated():
     x, file = torch.arange(6.0, device="sim")[2:], io.BytesIO()
     torch.save(x, file)

@@ -3,10 +3,23 @@
 from collections.abc import Hashable
 from contextlib import ExitStack
 
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
 from opdeck.accelerator import Accelerator
+from opdeck.graphs.capture_state import is_capturing
 from opdeck.graphs.recording import RecordedGraph
 
 from . import captures, kernels, timeline
+
+
+def _require_capturable(optimizer: Optimizer, *_: object) -> None:
+    """torch checks this on CUDA alone. Such an optimizer counts steps on the host, unrecorded."""
+    if not is_capturing() or not type(optimizer).step.__module__.startswith("torch.optim"):
+        return
+    if not all(group.get("capturable", True) for group in optimizer.param_groups):
+        raise RuntimeError(
+            f"a graph can capture {type(optimizer).__name__} only with capturable=True"
+        )
 
 
 class Graph(RecordedGraph):
@@ -21,6 +34,7 @@ class Graph(RecordedGraph):
             if captures.active:
                 raise RuntimeError("a graph capture is already under way")
             self._recording.enter_context(self.capture(self._accelerator))
+            self._recording.enter_context(register_optimizer_step_pre_hook(_require_capturable))
             self._claim = kernels.generator(stream.device_index).claim
             self._claim.is_held = True
             is_global = capture_error_mode == "global"
