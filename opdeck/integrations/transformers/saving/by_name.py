@@ -35,7 +35,7 @@ def save_model(
     as act-order GPTQ's, are quantized again to Q8_0, with a warning. Float matrices are BF16 or F16
     where that is exact, and otherwise F32. The file also holds the special tokens and chat
     templates, and from `generation_config` the stop tokens, `suppress_tokens`, temperature, top-k,
-    top-p and min-p.
+    top-p, min-p and repetition penalty. `do_sample=False` is stored as a temperature of 0.
 
     Args:
         model: The model. Merge any adapter first, with `merge_and_unload()`.

@@ -1,5 +1,6 @@
 """`save_pretrained` for a quantized or sharded model, or into a folder that opdeck saved."""
 
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from opdeck.integrations.transformers.folders import checksums
 from opdeck.integrations.transformers.release import refusal
 from opdeck.nn.state_dict import with_weights
 from opdeck.parallel.shards.state import group_of
+from opdeck.quantization.formats.gguf.parts import is_gguf_name
 
 from .draft import described_as, replacing_model
 from .encoding import Encoder
@@ -46,6 +48,9 @@ def save(
             "distributed_checkpoint=True cannot save or replace a model of opdeck's: use "
             "opdeck.parallel.save_checkpoint"
         )
+    if is_gguf_name(folder):
+        message = f"save_pretrained makes {folder} a folder; opdeck.save_model writes a GGUF file"
+        warnings.warn(message, stacklevel=1)
     if group:
         return save_tensor_parallel(stock, model, group, folder, options)
     if has_quantized_weights(model):

@@ -225,6 +225,55 @@ def test_a_fine_tuned_model_keeps_its_adapter_tokens_stops_and_templates(path, t
     assert (top_k.contents(), top_k.types) == (7, [gguf.GGUFValueType.INT32])
 
 
+def with_sampling(path, keys):
+    keys = {f"general.sampling.{key}": value for key, value in keys.items()}
+    return load_model(gguf_files.rewrite(path, SOURCE.stem, keys))
+
+
+def sampling_of(model):
+    names = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    return tuple(getattr(model.generation_config, name) for name in names)
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({}, (None,) * 6),
+        (
+            {"temp": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05, "penalty_repeat": 1.1},
+            (True, 0.6, 20, 0.95, 0.05, 1.1),
+        ),
+        ({"temp": 0.0, "top_k": 20, "penalty_repeat": 1.1}, (False, *[None] * 4, 1.1)),
+        ({"top_k": -1, "top_p": 1.5, "min_p": -1.0}, (True, None, 0, 1.0, 0.0, None)),
+        ({"penalty_repeat": 1.1, "penalty_last_n": 0, "mirostat": 0}, (None,) * 6),
+    ],
+)
+@pytest.mark.filterwarnings("error:opdeck does not apply")
+def test_sampling_defaults_are_read_and_outlast_a_folder(keys, expected, path):
+    model = with_sampling(path, keys)
+    assert sampling_of(model) == expected
+    model.generate(IDS, max_new_tokens=1)
+    model.save_pretrained(path.parent / "folder")
+    save_model(load_model(path.parent / "folder"), path, tokenizer=SOURCE)
+    assert sampling_of(load_model(path)) == expected
+
+
+def test_sampling_keys_that_have_no_setting_give_a_warning(path):
+    with pytest.warns(UserWarning, match=r"sampling\.mirostat, general\.sampling\.temp$"):
+        model = with_sampling(path, {"mirostat": 2, "temp": "warm", "top_k": 3})
+    assert sampling_of(model) == (True, None, 3, None, None, None)
+
+
+def test_the_tokenizer_truncates_to_the_context(tokenizer):
+    context = Header(SOURCE).metadata["llama.context_length"]
+    assert len(tokenizer("a b " * context, truncation=True).input_ids) == context
+
+
+def test_save_pretrained_warns_that_it_writes_no_gguf_file(path):
+    with pytest.warns(UserWarning, match="save_model writes a GGUF file"):
+        load_model(SOURCE).save_pretrained(path)
+
+
 NO_MAMBA = {"layer_types": ["attention"], "position_embedding_type": "rope"}
 NO_MAMBA |= {"num_local_experts": 0, "mamba_n_heads": 4, "shared_intermediate_size": 32}
 GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 8}

@@ -7,15 +7,13 @@ from typing import TYPE_CHECKING, TypeAlias
 from opdeck._utils.imports import require
 from opdeck.integrations.transformers.sources.source import Source
 from opdeck.quantization.formats.gguf.header import Value
+from opdeck.quantization.formats.gguf.sampling import sampling_keys
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 # A tokenizer, where to find one, or None for where the model came from.
 TokenizerSource: TypeAlias = "PreTrainedTokenizerBase | str | os.PathLike[str] | None"
-
-# llama.cpp's name for each of the sampling settings, which it takes as its defaults.
-_SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p"}
 
 
 def find_tokenizer(model: "PreTrainedModel", given: TokenizerSource) -> "PreTrainedTokenizerBase":
@@ -90,10 +88,4 @@ def _generation_keys(generation: "GenerationConfig") -> dict[str, Value]:
     keys: dict[str, Value] = {}
     if generation.suppress_tokens:
         keys["tokenizer.ggml.suppress_tokens"] = list(generation.suppress_tokens)
-    if generation.do_sample:
-        for name, key in _SAMPLING.items():
-            if (value := getattr(generation, name)) is not None:
-                keys[f"general.sampling.{key}"] = float(value)
-        if generation.top_k is not None:
-            keys["general.sampling.top_k"] = int(generation.top_k)
-    return keys
+    return keys | sampling_keys(vars(generation))

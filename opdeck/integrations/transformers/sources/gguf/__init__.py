@@ -19,6 +19,7 @@ from opdeck.integrations.transformers.sources.model_file import Deferred, SelfCo
 from opdeck.quantization.formats.gguf.file import GgufFile
 from opdeck.quantization.formats.gguf.header import has_magic_bytes
 from opdeck.quantization.formats.gguf.parts import is_gguf_name, part_names
+from opdeck.quantization.formats.gguf.sampling import read_sampling
 from opdeck.quantization.formats.gguf.settings.part import Reading
 
 from .settings import read_file
@@ -103,7 +104,10 @@ class GgufModel(SelfContainedFile):
         return Notes(parameters=parameters) if self._file.is_quantized else None
 
     def set_generation_config(self, model: "PreTrainedModel") -> None:
-        if (suppressed := self._file.vocabulary.suppressed_ids) and model.can_generate():
+        if not model.can_generate():
+            return
+        model.generation_config.update(**read_sampling(self._file.metadata))
+        if suppressed := self._file.vocabulary.suppressed_ids:
             model.generation_config.suppress_tokens = suppressed
 
     def load_tokenizer(self) -> "PreTrainedTokenizerBase":

@@ -26,6 +26,9 @@ def load_tokenizer(file: GgufFile) -> "PreTrainedTokenizerBase":
     # Given these flags, transformers rewrites the template, in a syntax that not every text fits.
     if all(re.fullmatch(r"[^\s:$]+", stored.texts[role] or "") for role in stored.added):
         options |= {f"add_{role}_token": role in stored.added for role in ("bos", "eos")}
+    context = file.metadata.get(f"{file.metadata.get('general.architecture')}.context_length")
+    if isinstance(context, int) and context > 0:
+        options["model_max_length"] = context  # without it, truncation=True would cut nothing
     kind = recent_transformers().PreTrainedTokenizerFast
     if any(each.has_fixed_tokenizer for each in file.named_architectures):
         from opdeck.integrations.transformers.sources.unnamed_tokenizer import UnnamedTokenizer
