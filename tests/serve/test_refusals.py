@@ -116,10 +116,17 @@ def test_another_model_is_not_loaded(server, llama):
         server.client.embeddings.create(model="tiny", input="a")
 
 
+def test_a_parameter_of_llama_cpps_server_is_refused_with_its_equivalent(server):
+    with pytest.raises(openai.BadRequestError, match="repeat_penalty: use repetition_penalty"):
+        server.client.completions.create(model="tiny", prompt="a", extra_body={"repeat_penalty": 2})
+
+
 def test_there_are_no_other_pages(server):
     for path in ("/docs", "/redoc", "/openapi.json"):
         status, answer, _ = server.ask("GET", path)
-        assert (status, answer["error"]["message"]) == (404, f"GET {path}: Not Found")
+        routes = "/v1/chat/completions, /v1/completions, /v1/embeddings, /v1/models, /health"
+        message = f"GET {path}: Not Found. This server has {routes}"
+        assert (status, answer["error"]["message"]) == (404, message)
     assert server.ask("GET", "/v1/completions")[0] == 405
 
 

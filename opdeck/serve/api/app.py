@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from opdeck.serve.loading import Encoder, Generator
@@ -83,6 +84,9 @@ def create_app(state: State) -> FastAPI:
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = f"{request.method} {request.scope['path']}: {error.detail}"
+        if error.status_code == 404:  # most often, a client's base URL lacks /v1
+            paths = [route.path for route in app.routes if isinstance(route, APIRoute)]
+            message += f". This server has {', '.join(path for path in paths if '{' not in path)}"
         return ApiError(error.status_code, message, headers=error.headers).response()
 
     return app

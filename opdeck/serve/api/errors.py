@@ -13,6 +13,13 @@ from opdeck.serve.model_thread import ModelFailure
 
 _MAX_MESSAGE_LENGTH = 1000  # a message may quote what the client sent
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+# Parameters of llama.cpp's server, and what this one takes for the same purpose.
+_EQUIVALENTS = {
+    "n_predict": "max_tokens",
+    "repeat_penalty": "repetition_penalty",
+    "json_schema": "response_format.json_schema.schema",
+    "response_format.schema": "response_format.json_schema.schema",
+}
 
 
 class ApiError(Exception):
@@ -42,7 +49,10 @@ class ApiError(Exception):
 
 
 def unsupported(param: str, message: str | None = None) -> ApiError:
-    message = message or f"this server does not support {param}"
+    if message is None:
+        message = f"this server does not support {param}"
+        if param in _EQUIVALENTS:
+            message += f": use {_EQUIVALENTS[param]}"
     return ApiError(400, message, param, "unsupported_parameter")
 
 
