@@ -38,7 +38,10 @@ def agreement(
 def speed(prompt: Prompt, models: list[PreTrainedModel], tokens: int) -> str:
     seconds = seconds_per_answer(prompt, models, tokens)
     ratio = f" stock ({seconds[1] / seconds[0]:.2f}×)" if len(models) > 1 else ""
-    return " against ".join(rate(prompt.task, each, tokens) for each in seconds) + ratio
+    text = " against ".join(rate(prompt.task, each, tokens) for each in seconds) + ratio
+    if prompt.task.kind == FILL_MASK:
+        return text
+    return f"{text}, for {tokens} new tokens and the prefill of {prompt.ids.shape[1]}"
 
 
 def seconds_per_answer(prompt: Prompt, models: list[PreTrainedModel], tokens: int) -> list[float]:

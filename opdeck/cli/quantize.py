@@ -25,11 +25,15 @@ _ROWS = 4096  # at a time, so that no weight is there twice
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name, a folder or a GGUF file")
-    parser.add_argument("folder", help="where to save it: a folder, or a name that ends in .gguf")
+    parser.add_argument(
+        "folder", metavar="output", help="where to save it: a folder, or a name that ends in .gguf"
+    )
     parser.add_argument(
         "--quantize",
         choices=MODES,
-        help="the weights' type (default: int8 for a float model, and no change for another)",
+        help="the type to quantize float weights to; quantized ones stay as they are. In a GGUF "
+        "file, int8 is Q8_0, and int4 has the size of Q4_K_M (default: int8 for a float model, and "
+        "no change for another)",
     )
     parser.add_argument(
         "--exclude",

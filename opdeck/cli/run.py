@@ -30,6 +30,7 @@ from opdeck.ops.attention.functions import CACHE_TYPES
 from opdeck.ops.linear import LinearBuilder
 from opdeck.ops.norm import NormBuilder
 from opdeck.parallel.parallelize import ParallelConfig
+from opdeck.quantization.weight import QuantizedWeight, type_name
 
 from .arguments import adapter_source, model_source
 from .comparison import agreement, rate, seconds_per_answer, size, speed
@@ -44,7 +45,12 @@ _MOST_TRIAL_TOKENS = 16
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name, a folder or a GGUF file")
     parser.add_argument("prompt", help="the text; a fill-mask model needs <mask> or [MASK] in it")
-    parser.add_argument("--quantize", choices=MODES, help="the weights' type (default: as stored)")
+    parser.add_argument(
+        "--quantize",
+        choices=MODES,
+        help="the type to quantize float weights to; quantized ones stay as they are (default: all "
+        "stay as stored)",
+    )
     parser.add_argument(
         "--kv-cache-dtype", choices=CACHE_TYPES, help="the KV cache's type (default: the model's)"
     )
@@ -107,7 +113,7 @@ def run(options: argparse.Namespace) -> int:
 
     of_ranks = f", {ranks} ranks" if ranks > 1 else ""
     lines = {
-        "model": f"{source} ({task.kind}, {options.quantize or 'as stored'})",
+        "model": f"{source} ({task.kind}, {_weight_types(task, models[0], options.quantize)})",
         "adapter": adapter,
         "cache": options.kv_cache_dtype,
         "device": f"{device}, {torch.get_num_threads()} threads{of_ranks}",
@@ -143,6 +149,14 @@ def _load_quantized(
     with progress_on_a_terminal():
         model = load_source(task.opened, mode, parallel=ParallelConfig(tp_size=ranks))
     return with_adapter(model, adapter) if adapter else model
+
+
+def _weight_types(task: Task, model: PreTrainedModel, mode: str | None) -> str:
+    """Stored codes are kept whatever `--quantize` asks for, so their own types are shown."""
+    if mode and task.opened.is_quantized():
+        types = {type_name(p) for p in model.parameters() if isinstance(p, QuantizedWeight)}
+        return "+".join(sorted(types))
+    return mode or "as stored"
 
 
 def _choose_cache(model: PreTrainedModel, dtype: str) -> None:

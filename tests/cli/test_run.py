@@ -10,6 +10,7 @@ import pytest
 import support
 import torch
 import transformers
+from gguf_files import FOREIGN
 from PIL import ExifTags, Image, ImageOps
 from support import native_only
 
@@ -282,3 +283,9 @@ def test_a_closed_pipe_ends_quietly(arguments):
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=env)
     os.close(writer)
     assert (done.returncode, done.stderr) == (1, b"")
+
+
+def test_it_shows_the_stored_types_that_quantize_leaves_as_they_are(run):
+    shown = run(FOREIGN / "llama-Q8_0.gguf", "a", "--quantize", "int4", "--raw")
+    assert shown["model"].endswith("(causal, int8)")
+    assert re.search(r"for \d new tokens and the prefill of \d$", shown["speed"])
