@@ -269,6 +269,11 @@ def test_the_tokenizer_truncates_to_the_context(tokenizer):
     assert len(tokenizer("a b " * context, truncation=True).input_ids) == context
 
 
+def test_llama_cpp_is_told_to_keep_the_spaces_before_punctuation(path):
+    save_model(load_model(SOURCE), path)
+    assert Header(path).metadata["tokenizer.ggml.clean_spaces"] is False
+
+
 def test_save_pretrained_warns_that_it_writes_no_gguf_file(path):
     with pytest.warns(UserWarning, match="save_model writes a GGUF file"):
         load_model(SOURCE).save_pretrained(path)

@@ -66,7 +66,11 @@ def tokenizer_keys(
         model_name=PurePath(model.name_or_path).name.removesuffix(".gguf"),
         is_gemma4=config.model_type == "gemma4_text",
     )
-    return vocabulary_keys(facts) | _generation_keys(generation)
+    keys = vocabulary_keys(facts) | _generation_keys(generation)
+    if not tokenizer.clean_up_tokenization_spaces:
+        # For some vocabularies, such as Llama 3's, llama.cpp would decode "a , b" as "a, b".
+        keys["tokenizer.ggml.clean_spaces"] = False
+    return keys
 
 
 def _check_size(tokenizer: "PreTrainedTokenizerBase", rows: int) -> None:
