@@ -7,15 +7,13 @@ from typing import TYPE_CHECKING, TypeAlias
 from opdeck._utils.imports import require
 from opdeck.integrations.transformers.sources.source import Source
 from opdeck.quantization.formats.gguf.header import Value
+from opdeck.quantization.formats.gguf.sampling import sampling_keys
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 # A tokenizer, where to find one, or None for where the model came from.
 TokenizerSource: TypeAlias = "PreTrainedTokenizerBase | str | os.PathLike[str] | None"
-
-# llama.cpp's name for each of the sampling settings, which it takes as its defaults.
-_SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p"}
 
 
 def find_tokenizer(model: "PreTrainedModel", given: TokenizerSource) -> "PreTrainedTokenizerBase":
@@ -68,7 +66,11 @@ def tokenizer_keys(
         model_name=PurePath(model.name_or_path).name.removesuffix(".gguf"),
         is_gemma4=config.model_type == "gemma4_text",
     )
-    return vocabulary_keys(facts) | _generation_keys(generation)
+    keys = vocabulary_keys(facts) | _generation_keys(generation)
+    if not tokenizer.clean_up_tokenization_spaces:
+        # For some vocabularies, such as Llama 3's, llama.cpp would decode "a , b" as "a, b".
+        keys["tokenizer.ggml.clean_spaces"] = False
+    return keys
 
 
 def _check_size(tokenizer: "PreTrainedTokenizerBase", rows: int) -> None:
@@ -90,10 +92,4 @@ def _generation_keys(generation: "GenerationConfig") -> dict[str, Value]:
     keys: dict[str, Value] = {}
     if generation.suppress_tokens:
         keys["tokenizer.ggml.suppress_tokens"] = list(generation.suppress_tokens)
-    if generation.do_sample:
-        for name, key in _SAMPLING.items():
-            if (value := getattr(generation, name)) is not None:
-                keys[f"general.sampling.{key}"] = float(value)
-        if generation.top_k is not None:
-            keys["general.sampling.top_k"] = int(generation.top_k)
-    return keys
+    return keys | sampling_keys(vars(generation))
