@@ -66,15 +66,16 @@ def load_checkpoint(
     Args:
         folder: The folder that was given to `save_checkpoint`.
         model: The model to load into. It may be sharded over any number of ranks, or not at all.
-        optimizer: If given, it must have the same parameter groups as the saved one.
+        optimizer: If given, it must have the same parameter groups as the saved one. It takes the
+            saved hyperparameters. As in torch, nothing checks that its algorithm is the same.
 
     Returns:
         The saved `extra`, which is an empty dict if none was given, or None if the folder holds no
-        checkpoint.
+        checkpoint of `save_checkpoint`'s.
 
     Raises:
         ValueError: On every rank, if the checkpoint is damaged or does not match the model or the
-            optimizer. Nothing has changed then.
+            optimizer's parameter groups. Nothing has changed then.
     """
     import torch.distributed.checkpoint as dcp
 
