@@ -54,6 +54,7 @@ class Feature(enum.Enum):
     SAVING_CACHE_DTYPE = "Saving generation_config.kv_cache_dtype"
     RESIZING = "resize_token_embeddings"
     LOADING_ON_ADDED_DEVICE = "from_pretrained on an added device"
+    KEEPING_FAST_PATHS = "Keeping a model's fast paths through train() and eval()"
     SHALLOW_COPIES = "copy.copy of an injected model"
     TRAINER_ON_SHARDS = "Trainer with a tensor-parallel model"
     TRAINER_ON_QUANTIZED = "Trainer with a quantized model"

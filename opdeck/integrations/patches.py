@@ -132,6 +132,9 @@ _TRANSFORMERS = [
     # It would refuse opdeck's kernels there too.
     *_rows(Feature.LOADING_ON_ADDED_DEVICE, (Need.ADDED_DEVICE,), "5.17 and 5.27", _MODEL,
            _METHODS, set_use_kernels="set_use_kernels"),
+    # With the `kernels` package, `train()` deletes the `forward` of each module with a kernel hook.
+    *_rows(Feature.KEEPING_FAST_PATHS, (Need.FAST_PATH,), "5.27", _MODEL,
+           "integrations.transformers.fast_paths", set_use_kernels="keep_fast_paths"),
     # A shallow copy would keep the original's load-state-dict hook, and its `generate`.
     *_rows(Feature.SHALLOW_COPIES, (*_WEIGHT, Need.LOADED_MODEL, Need.FAST_PATH), "5.17 and 5.27",
            _MODEL, _METHODS, __setstate__="set_state"),

@@ -57,7 +57,7 @@ class Method:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """`Trainer` and pipelines choose tcopy arguments by it."""
+        """`Trainer` and pipelines choose their arguments by it."""
         return inspect.signature(self._stock())
 
     @property

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from opdeck._utils.objects.methods import has_own_method, set_method
+from opdeck._utils.objects.methods import has_own_method, own_method, set_method
 from opdeck._utils.patching import Feature, MovedTargetError, Need, install_patches, require_feature
 from opdeck.graphs.guards.trace import trust
 from opdeck.inject.activations import KernelActivation
@@ -131,6 +131,19 @@ def _install_patches(method: FastPath) -> None:
             require_feature(Feature.SKIPPING_PADDING)
         except MovedTargetError as error:  # the results stay right, so the model goes on
             warnings.warn(str(error), stacklevel=1)
+
+
+def keep_fast_paths(
+    stock: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any
+) -> None:
+    """Wraps `set_use_kernels`. A module that gets no other kernel keeps its fast path."""
+    forwards = [own_method(module, "forward") for module in model.modules()]
+    try:
+        stock(model, *args, **kwargs)
+    finally:
+        for forward in forwards:
+            if isinstance(forward, FastPath) and not has_own_method(forward.module, "forward"):
+                set_method(forward)
 
 
 def set_state(stock: Callable[..., None], model: nn.Module, state: dict[str, object]) -> None:

@@ -22,6 +22,7 @@ from .tracing.trace import Trace
 from .vocabulary import vocabulary_layers
 
 _ADVICE = "Describe it with opdeck.parallel.Policy and register_policy."
+_QUANTIZED_ADVICE = "Give tp_size to the call of load_model or inject_model that quantizes it."
 
 
 @dataclass
@@ -58,7 +59,8 @@ def make_plan(model: nn.Module, injection_policy: object, trace: Trace, ranks: i
             # A model that is quantized already should say so, and not be sharded only in part.
             if policies or blocks is None or _has_quantized(module, declarations[module].layers):
                 where = f"{path or 'the model'} ({type(module).__name__})"
-                raise UnknownLayout(f"cannot shard {where}: {error}. {_ADVICE}") from None
+                advice = _QUANTIZED_ADVICE if any(map(is_quantized, module.modules())) else _ADVICE
+                raise UnknownLayout(f"cannot shard {where}: {error}. {advice}") from None
         if selection.is_everything and is_experts(module) and module not in trace.read:
             plan.experts.append(module)
     if blocks is not None:

@@ -5,6 +5,7 @@ import importlib
 import sys
 
 import pytest
+import torch
 import transformers as hf
 from decoding import GRAPH, IDS
 from support import aside, run, run_python
@@ -29,6 +30,18 @@ def test_a_shallow_copy_has_methods_of_its_own(tiny):
     assert twin.generate(IDS[1:])[0, 6:].tolist() == [7] * 11
     assert (execution_path(twin), execution_path(model)) == (GRAPH, "not called yet")
     assert twin.float() is twin
+
+
+def test_training_mode_leaves_the_fast_paths(tiny):
+    """`from_pretrained` turns `use_kernels` on, and each change of mode then kernelizes again."""
+    pytest.importorskip("kernels")
+    model = tiny("llama")
+    model.set_use_kernels(True)
+    inject_model(model, quantize="int8")
+    with torch.no_grad():
+        before = model(IDS).logits
+        assert torch.equal(model.train().eval()(IDS).logits, before)
+    assert "forward" in vars(model.model.layers[0].mlp.act_fn)
 
 
 def test_a_method_of_another_model_stays_that_models(tiny):

@@ -182,7 +182,7 @@ def test_options_that_do_not_fit_the_model(name, option, message):
 
 def test_a_quantized_model_is_refused():
     model = inject_model(build("gpt2"), quantize="int8")
-    refused(model, ValueError, "is a QuantizedLinear", tp_size=2)
+    refused(model, ValueError, "is a QuantizedLinear.* Give tp_size to", tp_size=2)
 
 
 def test_a_subclass_with_its_own_forward_loses_the_policy():
