@@ -480,3 +480,26 @@ def an_error_that_cannot_be_pickled_reaches_every_rank():
 
 
 test_on_ranks = checks.as_test()
+
+
+def test_another_librarys_checkpoint_does_not_restart_the_run(tmp_path):
+    import accelerate
+    import torch.distributed.checkpoint as dcp
+    import transformers
+
+    model = torch.nn.Linear(2, 2)
+    dcp.save(model.state_dict(), checkpoint_id=tmp_path / "torch")
+    accelerate.checkpointing.save_accelerator_state(
+        tmp_path, [model.state_dict()], [], [], [], process_index=0, step=0
+    )
+    (tmp_path / "trainer").mkdir()
+    transformers.TrainerState().save_to_json(
+        tmp_path / "trainer" / transformers.trainer.TRAINER_STATE_NAME
+    )
+    for folder, advice in {
+        "torch": "checkpoint.load",
+        "": "load_state",
+        "trainer": "resume",
+    }.items():
+        with pytest.raises(ValueError, match=advice):
+            load_checkpoint(tmp_path / folder, model)

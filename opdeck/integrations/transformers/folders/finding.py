@@ -54,6 +54,11 @@ def require_readable_config(source: str) -> None:
             raise OSError(
                 f"{path} is not valid JSON in UTF-8 without a byte-order mark: {error}"
             ) from None
+    elif Path(source, "adapter_config.json").is_file():
+        raise FileNotFoundError(
+            f"{source} holds only an adapter: load its base model, and then add the adapter with "
+            "peft's PeftModel.from_pretrained, or with the command's --adapter"
+        )
     elif Path(source).is_dir():
         raise FileNotFoundError(f"{source} holds no model: it has no {CONFIG} and no GGUF file")
 

@@ -38,6 +38,13 @@ if TYPE_CHECKING:
 
 _Shapes = Mapping[str, tuple[int, ...] | None]  # None where any shape is allowed
 
+# By a file that each of them holds.
+_OTHER_CHECKPOINTS = {
+    "trainer_state.json": "Trainer.train(resume_from_checkpoint=...)",
+    "random_states_0.pkl": "Accelerator.load_state",
+    ".metadata": "torch.distributed.checkpoint.load",
+}
+
 
 def load_checkpoint(
     folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None
@@ -71,7 +78,7 @@ def load_checkpoint(
 
     Returns:
         The saved `extra`, which is an empty dict if none was given, or None if the folder holds no
-        checkpoint of `save_checkpoint`'s.
+        checkpoint.
 
     Raises:
         ValueError: On every rank, if the checkpoint is damaged or does not match the model or the
@@ -122,12 +129,17 @@ def load_checkpoint(
 
 
 def _find(root: Path) -> Path | None:
-    path = folders.newest(root)
-    if path is None and (root / folders.MANIFEST).exists():  # None would silently restart the run
+    """None tells the caller to start a new run, so a checkpoint in another form raises instead."""
+    if path := folders.newest(root):
+        return path
+    if (root / folders.MANIFEST).exists():
         raise ValueError(
             f"{root} is a single save: pass the folder that holds it, as given to save_checkpoint"
         )
-    return path
+    for name, advice in _OTHER_CHECKPOINTS.items():
+        if (root / name).exists():
+            raise ValueError(f"{root} was not written by save_checkpoint: load it with {advice}")
+    return None
 
 
 def _open(path: Path) -> tuple[Manifest, "PortableReader"]:

@@ -118,6 +118,9 @@ def test_a_missing_or_empty_folder_is_named(tmp_path):
         load_model(tmp_path / "missing")
     with pytest.raises(FileNotFoundError, match="holds no model"):
         load_model(tmp_path)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(FileNotFoundError, match="only an adapter"):
+        load_model(tmp_path)
 
 
 def test_a_folders_gguf_file_is_found_in_any_case(tmp_path):
