@@ -47,6 +47,8 @@ def _build(builder: OpBuilder) -> bool:
         warnings.simplefilter("ignore", KernelFallbackWarning)  # its reason is printed below
         kernel = builder.kernel()
     print(f"{builder.name}: {kernel} in {time.perf_counter() - start:.2f} s; {kernel.reason}")
+    if any(verdict.is_fault for verdict in kernel.verdicts):
+        return False
     return not ("reference" in kernel.operators.values() and kernel.set_aside)
 
 

@@ -184,6 +184,7 @@ def test_the_report_names_the_kernel_of_each_operator(two_operators, monkeypatch
         shown = _describe(two_operators.builder(), verify)
         assert shown["operators"] == {"scale": "cpp", "halve": "reference"}
         assert shown["kernel"] == "cpp + reference" and "halve runs on reference" in shown["reason"]
+        assert "scale runs on cpp" in shown["reason"]
     assert two_operators.compilations == 1  # no other instruction set would have it either
     assert str(two_operators.builder().kernel()).endswith(") + reference")
 

@@ -45,6 +45,7 @@ def test_when_the_backend_is_chosen(settings, message):
             {"kernels": {"norm": {"addnorm": abs}}},
             "known operator of norm. Did you mean 'add_norm'",
         ),
+        ({"kernels": {"NormBuilder": {"norm": abs}}}, "Use its op's name, 'norm'"),
         ({"kernels": {"norm": abs}}, "must map 'norm' to a dict"),
         ({"technologies": ("c++",)}, "known technology. Did you mean 'cpp'"),
         ({"technologies": ("trition", "reference")}, "Did you mean 'triton'"),

@@ -5,6 +5,7 @@ import importlib
 import pytest
 import torch
 
+from opdeck.cli.build import _build
 from opdeck.cli.report import _describe
 from opdeck.op_builder import KernelFallbackWarning, Target
 from opdeck.op_builder.selection import verdicts
@@ -38,6 +39,7 @@ def test_a_check_that_raised_is_reported_and_tried_again(shop, module, kind):
     shown = _describe(shop.builder(PYTHON), verify=False)
     assert (shown["ok"], shown["kernel"]) == (False, "reference")
     assert "Failed to find C compiler" in shown["reason"]
+    assert f"in scale, at {module.__file__}:" in shown["reason"]
 
     module.problem = None
     assert outcomes(shop.builder(PYTHON).kernel()) == [("scale", "python", "passed")]
@@ -51,6 +53,7 @@ def test_verifying_fails_for_a_wrong_kernel_though_the_next_is_right(shop, modul
         assert not _describe(shop.builder(target), verify=True)["ok"]
         kernel = shop.builder(target).kernel()
     assert outcomes(kernel) == [("scale", "test", "wrong"), ("scale", "python", "passed")]
+    assert _build(shop.builder(PYTHON)) and not _build(shop.builder(target))
 
 
 @pytest.mark.parametrize(("code", "outcome"), [("def (", "broken"), ("import sdk", "unavailable")])

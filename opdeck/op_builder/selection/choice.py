@@ -162,17 +162,29 @@ def _combine(builder: Declaration, chosen: dict[str, Kernel], set_aside: list[st
         fallback = Kernel(NO_KERNEL, refusals)
     best = next(iter(chosen.values()), fallback)
     kernels = {name: chosen.get(name, fallback) for name in (*_needed(builder), *chosen)}
-    others = [f"{name} runs on {kernel}" for name, kernel in kernels.items() if kernel is not best]
     functions = {name: kernel.functions[name] for name, kernel in kernels.items()}
     return replace(
         best,
         functions={**reference.functions, **functions},
         operators={name: kernel.name for name, kernel in kernels.items()},
-        reason=_summarized([best.reason, *others, *set_aside] if chosen else causes),
+        reason=_summarized([best.reason, *_assignments(kernels), *set_aside] if chosen else causes),
         set_aside=tuple(set_aside),
         # A library registers all of its operators or none.
         register=best.register if all(chosen.get(n) is best for n in best.functions) else None,
     )
+
+
+def _assignments(kernels: dict[str, Kernel]) -> list[str]:
+    """Which operators run on each kernel, if there is more than one."""
+    operators: dict[str, list[str]] = {}
+    for name, kernel in kernels.items():
+        operators.setdefault(str(kernel), []).append(name)
+    if len(operators) == 1:
+        return []
+    return [
+        f"{', '.join(names)} {'run' if names[1:] else 'runs'} on {kernel}"
+        for kernel, names in operators.items()
+    ]
 
 
 def _summarized(parts: list[str]) -> str:

@@ -49,8 +49,15 @@ def _check_op_names(whose: str, names: Collection[str]) -> None:
     _, broken = discover()
     ops = _defined_ops()
     unserved = [op for op in ops if op not in names]
+    classes = {op.__name__: op.NAME for op in list(DEFINED.values())}
     for name in names:
-        if name not in ops and name not in broken and nearest(name, unserved, _ALIKE):
+        if name in ops or name in broken:
+            continue
+        if name in classes:
+            raise KernelError(
+                f"{whose} name the class {name}. Use its op's name, {classes[name]!r}"
+            )
+        if nearest(name, unserved, _ALIKE):
             raise KernelError(f"{whose} name {unknown(name, 'op', ops)}")
 
 

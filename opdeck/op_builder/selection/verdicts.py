@@ -9,6 +9,7 @@ that is first called there is captured as its reference, with a warning.
 """
 
 import json
+import traceback
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -89,7 +90,7 @@ def _check(builder: Declaration, kernel: Kernel, operators: list[str]) -> Verdic
         except AssertionError as error:
             return "wrong", f"it disagrees with the reference: {error}"
         except BaseException as error:  # even SystemExit would end this thread silently
-            return "raised", f"it failed on a sample: {error!r}"
+            return "raised", f"it failed on a sample: {error!r}{_origin(error)}"
         return "passed", ""
 
     def run() -> None:
@@ -98,6 +99,15 @@ def _check(builder: Declaration, kernel: Kernel, operators: list[str]) -> Verdic
 
     run_in_new_thread(run)
     return verdicts
+
+
+def _origin(error: BaseException) -> str:
+    """The traceback's innermost line outside opdeck and torch, as the end of a message."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("opdeck", "torch"):
+            return f" in {frame.f_code.co_name}, at {frame.f_code.co_filename}:{line}"
+    return ""
 
 
 def _path(builder: Declaration, candidate: Candidate) -> Path:
