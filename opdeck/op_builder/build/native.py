@@ -16,6 +16,7 @@ from opdeck.op_builder.contract.technology import Build, Technology
 from .dependencies import folders_after, included_by, linked_by, read_with_headers, shadowing_paths
 from .digest import digest
 from .failures import as_kernel_error
+from .signatures import check_signatures
 from .toolchain import Compiler, torch_include_dirs, torch_library_dirs
 
 INCLUDE_DIR = Path(__file__).parent / "include"
@@ -80,6 +81,7 @@ class Native(Technology):
         with as_kernel_error("the library does not load", OSError, AttributeError):
             library = ctypes.PyDLL(str(binary))
             add, remove = library.opdeck_register, library.opdeck_unregister
+            check_signatures(library, build.op.kernel_operators)
         add.argtypes, add.restype = [ctypes.c_char_p, ctypes.c_char_p], ctypes.c_void_p
         remove.argtypes, remove.restype = [ctypes.c_void_p], None
 

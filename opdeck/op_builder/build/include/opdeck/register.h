@@ -8,6 +8,7 @@
 
 #include <opdeck/errors.h>
 #include <opdeck/recorder.h>
+#include <opdeck/signature.h>
 #include <torch/csrc/stable/library.h>
 
 #include <memory>
@@ -20,6 +21,17 @@
 namespace opdeck {
 
 using BoxedKernel = void (*)(StableIValue* stack, uint64_t inputs, uint64_t outputs);
+
+using SignatureReader = void (*)(const char* name, const char* signature);
+
+// What TORCH_BOX gives: torch's boxed kernel, with the types that boxing would erase.
+template <auto* kFunction>
+struct TypedKernel {
+  operator BoxedKernel() const { return &TORCH_BOX(kFunction); }
+};
+
+#undef TORCH_BOX
+#define TORCH_BOX(function) (::opdeck::TypedKernel<(function)>{})
 
 namespace guard {
 
@@ -68,16 +80,27 @@ BoxedKernel entry_for(BoxedKernel kernel, std::index_sequence<kNumbers...>) {
 class Library {
  public:
   Library(const char* space, const char* dispatch_key)
-      : library_(Stable::Kind::IMPL, space, dispatch_key, __FILE__, __LINE__) {}
+      : library_(new Stable(Stable::Kind::IMPL, space, dispatch_key, __FILE__, __LINE__)) {}
+
+  // This one registers nothing, and only tells `read` each kernel's signature.
+  explicit Library(SignatureReader read) : read_(read) {}
 
   Library& impl(const char* name, BoxedKernel kernel) {
-    library_.impl(name, guard::entry_for(kernel, std::make_index_sequence<guard::kMostKernels>{}));
+    constexpr auto kNumbers = std::make_index_sequence<guard::kMostKernels>{};
+    if (library_) library_->impl(name, guard::entry_for(kernel, kNumbers));
     return *this;
+  }
+
+  template <auto* kFunction>
+  Library& impl(const char* name, TypedKernel<kFunction> kernel) {
+    if (read_) read_(name, signature::of(kFunction).c_str());
+    return impl(name, static_cast<BoxedKernel>(kernel));
   }
 
  private:
   using Stable = torch::stable::detail::StableLibrary;
-  Stable library_;
+  std::unique_ptr<Stable> library_;
+  SignatureReader read_ = nullptr;
 };
 
 // Null if torch refuses one of the kernels, and then none stays registered.
@@ -89,6 +112,14 @@ inline Library* register_kernels(const char* space, const char* dispatch_key,
     add_kernels(*library);
   });
   return added ? library.release() : nullptr;
+}
+
+// An error here comes again, and is reported, when the kernels are registered.
+inline void read_signatures(SignatureReader read, void (*add_kernels)(Library&)) {
+  succeeds([&] {
+    Library library(read);
+    add_kernels(library);
+  });
 }
 
 }  // namespace opdeck
@@ -106,6 +137,9 @@ inline Library* register_kernels(const char* space, const char* dispatch_key,
   }                                                                         \
   OPDECK_EXPORT void opdeck_unregister(void* handle) {                      \
     delete static_cast<::opdeck::Library*>(handle);                         \
+  }                                                                         \
+  OPDECK_EXPORT void opdeck_signatures(::opdeck::SignatureReader read) {    \
+    ::opdeck::read_signatures(read, opdeck_add_kernels);                    \
   }                                                                         \
   OPDECK_EXPORT void opdeck_record_into(::opdeck::Recorder* into) {         \
     ::opdeck::recorder = into;                                              \
