@@ -42,7 +42,7 @@ from opdeck.parallel.shards.spec import (
 )
 from opdeck.parallel.shards.state import set_partial_use, set_shard_spec, shard_specs_of
 
-from .replaced_forward import has_foreign_forward, works_on_shards
+from .replaced_forward import has_replaced_forward, works_on_shards
 
 
 class Edits:
@@ -151,7 +151,7 @@ class Edits:
     def _add_layer(self, module: nn.Module, spec: ShardSpec, layer: ParallelLayer) -> None:
         if module in self._sharded:
             raise self._refusal(module, "two policies claim it")
-        if has_foreign_forward(module) and not works_on_shards(cast(nn.Linear, module), spec):
+        if has_replaced_forward(module) and not works_on_shards(cast(nn.Linear, module), spec):
             reason = "its forward has been replaced by one that needs the whole weight"
             raise self._refusal(module, reason)
         for name, parameter in module.named_parameters():

@@ -16,7 +16,7 @@ from opdeck.parallel.shards.spec import Ranges, ShardSpec, length, take_shard
 _TOLERANCE = 1e-2  # of the outputs' norm, since such code may round to half precision
 
 
-def has_foreign_forward(layer: nn.Module) -> bool:
+def has_replaced_forward(layer: nn.Module) -> bool:
     forward = own_method(layer, "forward")
     is_foreign = not (forward is None or isinstance(forward, Method))
     return is_foreign and is_linear(layer) and has_values(layer.get_parameter("weight"))
