@@ -11,7 +11,7 @@ from opdeck.op_builder.contract.operator import Operator
 
 _Reader = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
 _ANY = "Any"  # a type that signature.h does not name, such as an enum or a string
-_SCALARS = {
+_SCALARS: dict[type, str] = {
     torch.TensorType: "Tensor",
     torch.BoolType: "bool",
     torch.IntType: "int",
