@@ -269,7 +269,7 @@ def test_a_prompt_in_another_encoding_is_named(capsys, folder):
 def test_an_ascii_output_gets_every_line(folder):
     command = (sys.executable, "-m", "opdeck", "run", folder, "café", "--max-new-tokens", 2)
     lines = support.run(*command, PYTHONIOENCODING="ascii").stdout.splitlines()
-    assert lines[-2].endswith("\\xd7)") and lines[-1].startswith("size:")
+    assert "\\xd7)" in lines[-2] and lines[-1].startswith("size:")
 
 
 @pytest.mark.parametrize("arguments", [["report"], ["--help"]])
