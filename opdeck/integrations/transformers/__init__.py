@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .kernel_hooks.report import kernel_report
     from .pretrained import load_model, load_tokenizer
     from .saving.by_name import save_model
-    from .sources.unnamed_tokenizer import UnnamedTokenizer
+    from .unnamed_tokenizer import UnnamedTokenizer
 
 __all__ = [
     "KernelConfig",
@@ -40,7 +40,7 @@ _HOMES = {
     "LowPrecisionCache": "generation.kv_cache.low_precision",
     "QuantizationConfig": "config",
     "QuantizedExperts": "experts.quantized",
-    "UnnamedTokenizer": "sources.unnamed_tokenizer",
+    "UnnamedTokenizer": "unnamed_tokenizer",
     "kernel_mapping": "kernel_hooks.layers",
     "kernel_report": "kernel_hooks.report",
     "kernelize": "kernel_hooks.models",

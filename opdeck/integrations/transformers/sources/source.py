@@ -67,9 +67,10 @@ class Source:
         """A new configuration on each call, since loading modifies it."""
         if self.file:
             return self.file.read_config()
+        transformers = recent_transformers()
         require_readable_config(self.name)
         check_config_file(self.name)
-        return recent_transformers().AutoConfig.from_pretrained(self.name)
+        return transformers.AutoConfig.from_pretrained(self.name)
 
     def take_settings(self, config: "PreTrainedConfig") -> Settings | None:
         """The quantization settings, or None for a float model. It removes them from `config`."""
@@ -101,7 +102,7 @@ class Source:
             return recent_transformers().PreTrainedTokenizerFast.from_pretrained(self.home)
         if named == "":
             recent_transformers()
-            from opdeck.integrations.transformers.sources.unnamed_tokenizer import UnnamedTokenizer
+            from opdeck.integrations.transformers.unnamed_tokenizer import UnnamedTokenizer
 
             return UnnamedTokenizer.from_pretrained(self.home)
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.home)

@@ -31,7 +31,7 @@ def load_tokenizer(file: GgufFile) -> "PreTrainedTokenizerBase":
         options["model_max_length"] = context  # without it, truncation=True would cut nothing
     kind = recent_transformers().PreTrainedTokenizerFast
     if any(each.has_fixed_tokenizer for each in file.named_architectures):
-        from opdeck.integrations.transformers.sources.unnamed_tokenizer import UnnamedTokenizer
+        from opdeck.integrations.transformers.unnamed_tokenizer import UnnamedTokenizer
 
         kind = UnnamedTokenizer
     return kind(
